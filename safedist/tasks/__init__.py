@@ -1,0 +1,1 @@
+"""The tasks behind the shipped recipes. They use only safedist's public names."""

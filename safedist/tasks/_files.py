@@ -1,0 +1,89 @@
+"""Finding and reading the folders and text files of a data set."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from safedist import SafedistError
+
+IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+
+
+def data_root(root: str | Path) -> Path:
+    folder = Path(root).expanduser()
+    if not folder.is_dir():
+        raise SafedistError(f"data.root: there is no folder {folder}. Give the folder that holds the data set.")
+    return folder
+
+
+def is_litter(path: Path) -> bool:
+    """Whether a file manager or an archiver left this, such as `.DS_Store` or `._name.jpg`."""
+    return path.name.startswith(".") or path.name == "__MACOSX"
+
+
+def list_files(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES, *, recursive: bool = False) -> list[Path]:
+    """The files with one of the suffixes, in any case, sorted so that every machine sees one order."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        if is_litter(path):
+            continue
+        if path.suffix.lower() in suffixes and not path.is_dir():
+            found.append(path)
+        elif recursive and path.is_dir():
+            found += list_files(path, suffixes, recursive=True)
+    return found
+
+
+def input_images(inputs: Iterable[str | Path]) -> list[Path]:
+    """The images that `predict` was given, with folders opened."""
+    images = []
+    for path in map(Path, inputs):
+        if not path.exists():
+            raise SafedistError(f"there is no file or folder {path}. Give images, or folders of images.")
+        found = list_files(path, recursive=True) if path.is_dir() else [path]
+        if not found:
+            raise SafedistError(f"{path} holds no images. Give images, or folders of images.")
+        images += found
+    return images
+
+
+def output_stems(images: Iterable[Path]) -> list[str]:
+    """A different name for each image's outputs, since `a/1.jpg` and `b/1.png` share a stem."""
+    stems: dict[str, None] = {}
+    for image in images:
+        stem, copy = image.stem, 1
+        while stem in stems:
+            copy += 1
+            stem = f"{image.stem}-{copy}"
+        stems[stem] = None
+    return list(stems)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise SafedistError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise SafedistError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The number and stripped text of each line that is not blank."""
+    lines = enumerate(read_text(path).splitlines(), start=1)
+    return [(number, line.strip()) for number, line in lines if line.strip()]
+
+
+def listed_path(root: Path, entry: str) -> Path | None:
+    """The file that a list's entry means, or None.
+
+    Published lists keep their maker's prefix, as in `/SegNet/CamVid/train/1.png`, so leading folders of an absolute
+    path are dropped until the rest lies under the root.
+    """
+    entry = entry.strip().strip('"').replace("\\", "/")
+    parts = [part for part in entry.split("/") if part]
+    absolute = bool(re.match(r"/|[A-Za-z]:/", entry))
+    candidates = [root.joinpath(*parts)]
+    if absolute:
+        candidates += [Path(entry), *(root.joinpath(*parts[start:]) for start in range(1, len(parts)))]
+    return next((path for path in candidates if path.is_file()), None)

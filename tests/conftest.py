@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def pools():
+    """`pools[n].run(function, *args)` calls the function on n ranks, for n from 1 to 4."""
+    by_size = {world_size: Ranks(world_size) for world_size in (1, 2, 3, 4)}
+    yield by_size
+    for pool in by_size.values():
+        pool.close()
+
+
+@pytest.fixture(params=[2, 3], ids=["2-ranks", "3-ranks"])
+def ranks(request, pools):
+    return pools[request.param]
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """`real_data(name)` is the folder of a real data set under $SAFEDIST_DATA."""
+
+    def find(name):
+        root = os.environ.get("SAFEDIST_DATA")
+        if not root or not (Path(root) / name).is_dir():
+            pytest.skip(f"set SAFEDIST_DATA to a folder that holds {name}")
+        return (Path(root) / name).resolve()
+
+    return find
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,109 @@
+"""Runs a function on real processes joined by gloo over loopback, under a time limit."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import wait
+
+import psutil
+
+# Forking from a process that has already imported torch saves seconds for each rank.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics", "timm", "pytest", "safedist.trainer"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rank_environment(rank, world_size, port):
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def _serve(connection, environment, folder):
+    import torch
+
+    os.environ.update(environment)
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    while True:
+        function, args, kwargs = pickle.loads(connection.recv_bytes())
+        try:
+            reply = pickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Ranks:
+    """Processes that stay alive between calls, and are replaced after a failure."""
+
+    def __init__(self, world_size):
+        self.world_size = world_size
+        self.processes, self.connections = [], []
+
+    def _start(self):
+        port = free_port()
+        self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        for rank in range(self.world_size):
+            ours, theirs = CONTEXT.Pipe()
+            environment = rank_environment(rank, self.world_size, port)
+            process = CONTEXT.Process(target=_serve, args=(theirs, environment, self.folder.name))
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.connections.append(ours)
+
+    def run(self, function, *args, time_limit=120, **kwargs):
+        """Calls a module-level function on every rank, and returns the results in rank order."""
+        if not self.processes:
+            self._start()
+        try:
+            for connection in self.connections:
+                connection.send_bytes(pickle.dumps((function, args, kwargs)))
+            return self._collect(time.monotonic() + time_limit)
+        except BaseException:
+            self.close()
+            raise
+
+    def _collect(self, deadline):
+        results = {}
+        while waiting := [connection for connection in self.connections if connection not in results]:
+            ready = wait(waiting, timeout=max(deadline - time.monotonic(), 0))
+            assert ready, f"ranks {[self.connections.index(connection) for connection in waiting]} hang"
+            for connection in ready:
+                succeeded, results[connection] = pickle.loads(connection.recv_bytes())
+                assert succeeded, f"rank {self.connections.index(connection)} failed:\n{results[connection]}"
+        return [results[connection] for connection in self.connections]
+
+    def close(self):
+        for process in self.processes:
+            kill_tree(process.pid)
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes, self.connections = [], []
