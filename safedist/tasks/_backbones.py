@@ -1,5 +1,6 @@
 """Building timm backbones."""
 
+from difflib import get_close_matches
 from typing import Any
 
 import timm
@@ -9,8 +10,14 @@ from safedist import SafedistError
 
 
 def create_backbone(name: str, pretrained: bool, **options: Any) -> nn.Module:
-    if not timm.is_model(name):
-        raise SafedistError(f"model.backbone: timm has no model {name!r}. timm.list_models() gives the names.")
+    # timm.is_model ignores the tag of the weights, after the dot.
+    names = {*timm.list_models(), *timm.list_models(include_tags=True)}
+    if name not in names:
+        nearest = get_close_matches(name, names, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "timm.list_models() gives the names."
+        raise SafedistError(f"model.backbone: timm has no model {name!r}. {hint}")
+    if pretrained and not timm.is_model_pretrained(name):
+        raise SafedistError(f"model.backbone: timm has no weights for {name}. Set model.pretrained=false.")
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
     except OSError as error:

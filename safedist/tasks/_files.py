@@ -1,6 +1,8 @@
 """Finding and reading the folders and text files of a data set."""
 
+import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -18,15 +20,30 @@ def data_root(root: str | Path) -> Path:
 
 def is_litter(path: Path) -> bool:
     """Whether a file manager or an archiver left this, such as `.DS_Store` or `._name.jpg`."""
-    return path.name.startswith(".") or path.name == "__MACOSX"
+    return path.name.startswith(".") or path.name in ("__MACOSX", "@eaDir")
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What the folder holds besides litter, sorted so that every machine sees one order."""
+    try:
+        return sorted((path for path in folder.iterdir() if not is_litter(path)), key=lambda path: _composed(path.name))
+    except OSError as error:
+        raise SafedistError(f"cannot read the folder {folder}: {error.strerror}.") from None
+
+
+def _composed(name: str) -> str:
+    # macOS stores an accent apart from its letter, and other systems together with it.
+    return unicodedata.normalize("NFC", name)
+
+
+def list_folders(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if path.is_dir()]
 
 
 def list_files(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES, *, recursive: bool = False) -> list[Path]:
-    """The files with one of the suffixes, in any case, sorted so that every machine sees one order."""
+    """The files with one of the suffixes, in any case, in sorted order."""
     found = []
-    for path in sorted(folder.iterdir()):
-        if is_litter(path):
-            continue
+    for path in _entries(folder):
         if path.suffix.lower() in suffixes and not path.is_dir():
             found.append(path)
         elif recursive and path.is_dir():
@@ -82,8 +99,12 @@ def listed_path(root: Path, entry: str) -> Path | None:
     """
     entry = entry.strip().strip('"').replace("\\", "/")
     parts = [part for part in entry.split("/") if part]
-    absolute = bool(re.match(r"/|[A-Za-z]:/", entry))
-    candidates = [root.joinpath(*parts)]
-    if absolute:
-        candidates += [Path(entry), *(root.joinpath(*parts[start:]) for start in range(1, len(parts)))]
-    return next((path for path in candidates if path.is_file()), None)
+    places = [(root, "/".join(parts))]
+    if re.match(r"/|[A-Za-z]:/", entry):
+        places += [(Path(), entry), *((root, "/".join(parts[start:])) for start in range(1, len(parts)))]
+    for folder, name in places:
+        for spelling in (name, _composed(name), unicodedata.normalize("NFD", name)):
+            # Path.is_file would raise for a name that is too long.
+            if os.path.isfile(folder / spelling):
+                return folder / spelling
+    return None

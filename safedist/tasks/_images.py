@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from safedist import SafedistError
 
@@ -13,41 +13,62 @@ MAX_PIXELS = 80_000_000
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _QUARTER_TURNS = (5, 6, 7, 8)
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit. Scale it down or cut it into tiles."
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is turned.
+        with open(path, "rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise SafedistError(too_large)
             yield image
     except Image.DecompressionBombError:
         raise SafedistError(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise SafedistError(f"cannot read the image {path}: its format is unknown. Replace or remove it.") from None
     except (OSError, SyntaxError, ValueError) as error:
         raise SafedistError(f"cannot read the image {path}: {error}. Replace or remove it.") from None
 
 
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":
+        return 1  # Pillow turns these itself.
+    # PNG's own getexif decodes every pixel to look for a tag after them, where the standard allows none.
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+
+
 def image_size(path: Path) -> tuple[int, int]:
-    """The width and height of the upright image."""
+    """The width and height of the upright image, from its header."""
     with _opened(path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        return (image.height, image.width) if turned else image.size
+        return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
 
 def read_raw(path: Path) -> Image.Image:
     """The upright image in its own mode: for depth and label maps, whose values must not change."""
     with _opened(path) as image:
-        return ImageOps.exif_transpose(image)
+        turn = _TO_UPRIGHT.get(_orientation(image))
+        return image.copy() if turn is None else image.transpose(turn)
 
 
 def read_rgb(path: Path) -> Image.Image:
     """The upright image as 8-bit RGB, with anything transparent on white."""
     image = read_raw(path)
+    if image.mode == "F":
+        raise SafedistError(f"{path} has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):
         # Pillow clips 16-bit values at 255 where it should scale them.
-        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
