@@ -1,0 +1,3 @@
+from safedist._cli.commands import main
+
+main()

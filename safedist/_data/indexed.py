@@ -1,0 +1,135 @@
+"""Parts of a map-style dataset: every rank works out each batch's indices, and loads only its own."""
+
+import pickle
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDataset
+
+from safedist._data.parts import Part, Place, failed_part, with_last_marked
+from safedist._data.workers import StandIn, loader_like
+from safedist._runtime.randomness import capture_streams, derive_seed, restore_streams, seed_streams, streams_preserved
+
+_BATCHES_DRAWN_AT_ONCE = 32
+
+
+def sample_seed(epoch_seed: int, position: int) -> int:
+    # An odd multiplier gives every place in an epoch a seed of its own.
+    return (epoch_seed + position * 0x9E3779B1) % 2**32
+
+
+def samplers_of(loader: DataLoader[Any]) -> list[Any]:
+    found = [loader.batch_sampler, loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
+    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
+
+
+def start_samplers(loader: DataLoader[Any], seed: int, epoch: int) -> None:
+    for sampler in samplers_of(loader):
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        # A generator that ran on from epoch to epoch would shuffle a resumed run differently.
+        if hasattr(getattr(sampler, "generator", None), "manual_seed"):
+            sampler.generator.manual_seed(derive_seed(seed, "generator", epoch))
+
+
+class _Order(NamedTuple):
+    indices: list[Any]
+    epoch_seed: int
+    position: int
+    part: Part
+
+
+class _PartLoader(StandIn):
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, order: _Order) -> Part:
+        if not order.indices:
+            return order.part
+        samples: Any = []
+        if self._fetches_batches_only:
+            seed_streams(sample_seed(order.epoch_seed, order.position))
+            samples = self._dataset.__getitems__(order.indices)
+        else:
+            for position, index in enumerate(order.indices, order.position):
+                # The collate function may draw too, so the last sample is always seeded.
+                if self._may_draw or len(samples) + 1 == len(order.indices):
+                    seed_streams(sample_seed(order.epoch_seed, position))
+                try:
+                    samples.append(self._dataset[index])
+                except Exception as error:
+                    return failed_part(f"loading sample {index} of {type(self._dataset).__name__}", error)
+        try:
+            return order.part._replace(batch=self._collate(samples))
+        except Exception as error:
+            return failed_part(f"collating samples {order.indices}", error)
+
+
+class IndexedParts:
+    def __init__(self, loader: DataLoader[Any], place: Place, seed: int) -> None:
+        self._loader, self._place, self._seed = loader, place, seed
+        self._next_epoch = 0
+        dataset = innermost = loader.dataset
+        while type(innermost) is Subset:
+            innermost = innermost.dataset
+        part_loader = _PartLoader(
+            dataset,
+            _collate=loader.collate_fn,
+            _may_draw=type(innermost) is not TensorDataset,
+            _fetches_batches_only=getattr(type(dataset), "__getitem__", Dataset.__getitem__) is Dataset.__getitem__,
+        )
+        self._orders = _Orders()
+        self._parts = loader_like(loader, part_loader, sampler=self._orders, persistent_workers=loader.persistent_workers)
+
+    def read(self, epoch: int, skip: int) -> Iterator[Part]:
+        if self._may_keep_state():
+            # Such a sampler reaches its state for this epoch only by going through the ones before.
+            for earlier in range(self._next_epoch, epoch):
+                deque(self._draw_batches(earlier), maxlen=0)
+        self._next_epoch = epoch + 1
+        self._orders.pending = islice(self._plan(epoch), skip, None)
+        yield from self._parts
+
+    def _may_keep_state(self) -> bool:
+        samplers = samplers_of(self._loader)
+        is_custom = any(type(sampler).__module__ != BatchSampler.__module__ for sampler in samplers)
+        return is_custom and not any(hasattr(sampler, "set_epoch") for sampler in samplers)
+
+    def _plan(self, epoch: int) -> Iterator[_Order]:
+        epoch_seed, position = derive_seed(self._seed, "samples", epoch), 0
+        for indices, is_last in with_last_marked(self._draw_batches(epoch)):
+            total, rows = len(indices), self._place.to_load(len(indices))
+            part = Part(None, len(self._place.span(total)), total, zlib.crc32(pickle.dumps(indices)), is_last)
+            yield _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, part)
+            position += total
+
+    def _draw_batches(self, epoch: int) -> Iterator[list[Any]]:
+        """The batch sampler's output, under a random stream that nothing else touches."""
+        with streams_preserved():
+            seed_streams(derive_seed(self._seed, "order", epoch))
+            start_samplers(self._loader, self._seed, epoch)
+            batches, stream = iter(self._loader.batch_sampler or ()), capture_streams()
+        while True:
+            with streams_preserved():
+                restore_streams(stream)
+                drawn = [_plain_indices(batch) for batch in islice(batches, _BATCHES_DRAWN_AT_ONCE)]
+                stream = capture_streams()
+            yield from filter(None, drawn)
+            if len(drawn) < _BATCHES_DRAWN_AT_ONCE:
+                return
+
+
+class _Orders:
+    """The sampler of the working loader, which lives on from one epoch to the next for its persistent workers."""
+
+    pending: Iterator[_Order]
+
+    def __iter__(self) -> Iterator[_Order]:
+        return self.pending
+
+
+def _plain_indices(batch: Any) -> list[Any]:
+    return [index.tolist() if hasattr(index, "tolist") else index for index in batch]

@@ -1,0 +1,82 @@
+"""A rank's part of a global batch."""
+
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from safedist.errors import SafedistError
+
+Item = TypeVar("Item")
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+    needs_placeholder: bool
+    """In training, a rank with no samples must still take part in the collectives."""
+
+    def span(self, total: int) -> range:
+        """This rank's consecutive samples. The first ranks take one more when the batch does not divide."""
+        each, extra = divmod(total, self.world_size)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
+
+    def to_load(self, total: int) -> range:
+        return self.span(total) or range(int(self.needs_placeholder))
+
+
+class Part(NamedTuple):
+    batch: Any
+    samples: int
+    total: int
+    digest: int = 0
+    """Equal on all ranks if they agree on the global batch."""
+    is_last: bool = False
+    failure: str | None = None
+    """An error in a loader's worker travels as text, since torch would bury it in a second traceback."""
+
+
+def failed_part(what: str, error: Exception) -> Part:
+    if isinstance(error, SafedistError):
+        return Part(None, 0, 0, failure=f"{what}: {error}")
+    trace = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+    return Part(None, 0, 0, failure=f"{what} failed.\n{''.join(trace).rstrip()}")
+
+
+def with_last_marked(items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
+    held: list[Item] = []
+    for item in items:
+        if held:
+            yield held.pop(), False
+        held.append(item)
+    if held:
+        yield held.pop(), True
+
+
+def count_samples(batch: Any) -> int | None:
+    """The length of a finished batch, judged by its first tensor."""
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return len(batch) if batch.ndim else None
+    fields = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next((count for count in map(count_samples, fields) if count is not None), None)
+
+
+def take_samples(batch: Any, rows: range, total: int) -> Any:
+    """Some samples of a finished batch."""
+    if isinstance(batch, Mapping):
+        return {key: take_samples(value, rows, total) for key, value in batch.items()}
+    is_sequence = isinstance(batch, list | tuple)
+    if is_sequence and count_samples(batch) is not None:
+        fields = [take_samples(field, rows, total) for field in batch]
+        return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
+    if not is_sequence and count_samples(batch) is None:
+        return batch
+    if len(batch) != total:
+        raise SafedistError(
+            f"cannot split a ready-made batch between ranks: its fields have {total} and {len(batch)} rows.\n"
+            "Give the trainer a DataLoader with a batch_size or a batch_sampler, so that it can split the samples."
+        )
+    return batch[rows.start : rows.stop]

@@ -1,0 +1,122 @@
+"""Parts of data that cannot be indexed: streams of samples, and iterables of ready-made batches."""
+
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from safedist._data.indexed import sample_seed, start_samplers
+from safedist._data.parts import Part, Place, count_samples, failed_part, take_samples, with_last_marked
+from safedist._data.workers import StandIn, loader_like
+from safedist._runtime.communication import broadcast_object, gather_numbers
+from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.randomness import derive_seed, seed_streams
+from safedist.errors import SafedistError
+
+_ALONE = Place(0, 1, False)
+
+
+def _seeded(source: Iterable[Any], seed: int) -> Iterator[Any]:
+    seed_streams(seed)
+    items = iter(source)
+    for position in count(1):
+        seed_streams(sample_seed(seed, position))
+        try:
+            item = next(items)
+        except StopIteration:
+            return
+        yield item
+
+
+def _finish(parts: Iterable[Part], skip: int) -> Iterator[Part]:
+    for number, (part, is_last) in enumerate(with_last_marked(parts)):
+        if number >= skip or part.failure:
+            yield part._replace(is_last=is_last)
+
+
+class _Batcher(StandIn, IterableDataset[Part]):
+    def __iter__(self) -> Iterator[Part]:
+        worker = get_worker_info()
+        stream = _seeded(self._dataset, derive_seed(self._seed, worker.id if worker else 0))
+        for number in count():
+            try:
+                samples = list(islice(stream, self._batch_size))
+                total = len(samples)
+                if total == 0 or (self._drop_last and total < self._batch_size):
+                    return
+                own = [samples[row] for row in self._place.to_load(total)]
+                digest = fingerprint(samples) if number == 0 and self._place.world_size > 1 else 0
+                part = Part(self._collate(own) if own else None, len(self._place.span(total)), total, digest)
+            except Exception as error:
+                yield failed_part(f"reading batch {number} of {type(self._dataset).__name__}", error)
+                return
+            yield part
+
+
+class StreamParts:
+    """Every rank reads the whole stream and keeps its part, unless the stream says `shards_itself = True`."""
+
+    def __init__(self, loader: DataLoader[Any], place: Place, seed: int) -> None:
+        self._loader, self._place, self._seed = loader, place, seed
+        self._is_sharded = getattr(loader.dataset, "shards_itself", False) and place.world_size > 1
+        self._batch_size = loader.batch_size or 1
+        if self._is_sharded and self._batch_size < place.world_size:
+            raise SafedistError(
+                f"a stream that shards itself needs a sample for each rank, but batch_size is {self._batch_size} on "
+                f"{place.world_size} ranks. The batch size is global: raise it."
+            )
+
+    def read(self, epoch: int, skip: int) -> Iterator[Part]:
+        loader, place, sharded = self._loader, self._place, self._is_sharded
+        if hasattr(loader.dataset, "set_epoch"):
+            loader.dataset.set_epoch(epoch)
+        batcher = _Batcher(
+            loader.dataset,
+            _seed=derive_seed(self._seed, "stream", epoch, place.rank if sharded else 0),
+            _batch_size=len(place.span(self._batch_size)) if sharded else self._batch_size,
+            _place=_ALONE if sharded else place,
+            _drop_last=loader.drop_last,
+            _collate=loader.collate_fn,
+        )
+        parts: Iterable[Part] = loader_like(loader, batcher)
+        return _finish(self._in_step(iter(parts)) if sharded and place.needs_placeholder else parts, skip)
+
+    def _in_step(self, parts: Iterator[Part]) -> Iterator[Part]:
+        """Goes on until the longest shard ends."""
+        while True:
+            part = next(parts, Part(None, 0, 0))
+            if part.failure:
+                raise SafedistError(part.failure)
+            sizes = [size for (size,) in gather_numbers("the sizes of a sharded stream's parts", part.samples)]
+            if not any(sizes):
+                return
+            if not all(sizes):
+                spare = broadcast_object("a placeholder", part.batch, source=sizes.index(max(sizes)))
+                part = part if part.samples else part._replace(batch=spare)
+            yield part._replace(total=sum(sizes))
+
+
+class ReadyBatchParts:
+    """Every rank reads each finished batch, and cuts its rows out."""
+
+    def __init__(self, batches: Iterable[Any], place: Place, seed: int) -> None:
+        self._batches, self._place, self._seed = batches, place, seed
+
+    def read(self, epoch: int, skip: int) -> Iterator[Part]:
+        if isinstance(self._batches, DataLoader):
+            start_samplers(self._batches, self._seed, epoch)
+        batches = _seeded(self._batches, derive_seed(self._seed, "batches", epoch))
+        return _finish((self._cut(batch, number) for number, batch in enumerate(batches)), skip)
+
+    def _cut(self, batch: Any, number: int) -> Part:
+        total = count_samples(batch)
+        if self._place.world_size == 1:
+            return Part(batch, total or 1, total or 1)
+        if not total:
+            raise SafedistError(
+                f"cannot split a ready-made batch of type {type(batch).__name__} between ranks: it has no rows.\n"
+                "Give the trainer a DataLoader with a batch_size or a batch_sampler, so that it can split the samples."
+            )
+        own = take_samples(batch, self._place.to_load(total), total)
+        return Part(own, len(self._place.span(total)), total, fingerprint(batch) if number == 0 else total)

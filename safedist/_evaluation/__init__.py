@@ -1,0 +1,1 @@
+"""Scoring each sample once, on any number of ranks."""

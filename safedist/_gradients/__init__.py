@@ -1,0 +1,1 @@
+"""Turning the losses of all ranks into the update of one process."""

@@ -1,0 +1,1 @@
+"""Ranks, groups, signals and the watchdog."""

@@ -1,0 +1,57 @@
+"""What this rank is doing, for reports that are written while it is stuck or failing."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = Path(sysconfig.get_path("purelib"))
+_NOT_THE_USERS = (f"{_PACKAGE}/", f"{sysconfig.get_path('stdlib')}/", f"{_LIBRARIES}/torch/", "<frozen")
+
+
+@dataclass
+class Activity:
+    rank: int = 0
+    step: int = 0
+    phase: str | None = None
+    latest_work: Any = None
+
+    def describe(self) -> str:
+        return f"at step {self.step}, {self.phase or 'outside the trainer'}"
+
+
+now = Activity()
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    outer, now.phase = now.phase, name
+    try:
+        yield
+    except BaseException as error:
+        # By the time that anything reports the error, the phase has ended.
+        vars(error).setdefault("_safedist_activity", now.describe())
+        raise
+    finally:
+        now.phase = outer
+
+
+def activity_of(error: BaseException) -> str | None:
+    return vars(error).get("_safedist_activity")
+
+
+def is_users(filename: str) -> bool:
+    is_task = filename.startswith(f"{_PACKAGE}/tasks/")
+    is_installed_elsewhere = "site-packages" in filename and not filename.startswith(_NOT_THE_USERS[::2])
+    return is_task or is_installed_elsewhere or not filename.startswith(_NOT_THE_USERS)
+
+
+def users_frames(frame: FrameType | None = None, most: int = 6) -> str:
+    """The innermost frames of the user's own code, as a traceback shows them."""
+    frames = [entry for entry in traceback.extract_stack(frame) if is_users(entry.filename)]
+    return "".join(traceback.format_list(frames[-most:])).rstrip()

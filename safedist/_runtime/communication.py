@@ -1,0 +1,177 @@
+"""Every collective that safedist issues goes through here, where the watchdog can see it."""
+
+import io
+import pickle
+import textwrap
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from safedist._runtime import world
+from safedist._runtime.activity import now, users_frames
+from safedist._runtime.failures import PeerLostError, is_lost_connection
+from safedist._runtime.randomness import CPU
+from safedist._runtime.world import Purpose
+from safedist._wording import by_ranks
+from safedist.errors import SafedistError
+
+Value = TypeVar("Value")
+_HEADER_NUMBERS = 4
+
+
+def tag_of(label: str) -> int:
+    return zlib.crc32(label.encode())
+
+
+def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Any:
+    work = now.latest_work = dist.all_reduce(tensor, group=world.own_group(purpose, tensor.device), async_op=True)
+    return work
+
+
+def finish(work: Any) -> None:
+    now.latest_work = work
+    try:
+        work.wait()
+    except RuntimeError as error:
+        if not is_lost_connection(error):
+            raise
+        raise PeerLostError(
+            f"another rank ended while rank {now.rank} waited for it {now.describe()}.\n{users_frames()}\n"
+            "It failed, was killed, or left early. Every rank must call fit, evaluate and check, not rank 0 alone."
+        ) from None
+    # On a GPU, wait() only orders the streams, so the watchdog must go on looking at the work.
+    if work.is_completed():
+        now.latest_work = None
+
+
+def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
+    if world.size() > 1:
+        finish(start_sum(tensor, purpose))
+    return tensor
+
+
+def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
+    """Each rank's tensor, all of one shape, along a new first dimension."""
+    stacked = tensor.new_empty(world.size(), *tensor.shape)
+    group = world.own_group(purpose, tensor.device)
+    finish(dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=group, async_op=True))
+    return stacked
+
+
+def broadcast_in_place(tensor: torch.Tensor, source: int, purpose: Purpose) -> None:
+    finish(dist.broadcast(tensor, source, group=world.own_group(purpose, tensor.device), async_op=True))
+
+
+def gather_numbers(label: str, *numbers: int) -> list[list[int]]:
+    """A few integers from each rank.
+
+    Every exchange on the control group starts with this message of fixed size, so ranks that are out of step get an
+    error that names both places, not garbage or an abort inside gloo.
+    """
+    if world.size() == 1:
+        return [list(numbers)]
+    header = [tag_of(label), *numbers, *[0] * (_HEADER_NUMBERS - len(numbers))]
+    rows = gather_stacked(torch.tensor(header, device=CPU), "control").tolist()
+    if any(row[0] != header[0] for row in rows):
+        raise_out_of_step(label)
+    return [row[1 : 1 + len(numbers)] for row in rows]
+
+
+def raise_out_of_step(label: str) -> NoReturn:
+    places = gather_objects("a report", f"{label}, {now.describe()}\n{users_frames()}".rstrip())
+    table = "\n".join(textwrap.indent(f"{ranks}: {place}", "  ") for ranks, place in by_ranks(places))
+    raise SafedistError(
+        f"the ranks have reached different collectives.\n{table}\n"
+        "Every rank must call evaluate, all_gather, all_sum and each batch-norm layer in the same order, with the same "
+        "row shape and dtype. Call them outside the branch, with no rows if need be, or set batch_norm='local'."
+    )
+
+
+def barrier(label: str) -> None:
+    gather_numbers(label)
+
+
+def any_rank(label: str, *flags: bool) -> list[bool]:
+    return [any(column) for column in zip(*gather_numbers(label, *flags), strict=True)]
+
+
+def gather_objects(label: str, value: Value) -> list[Value]:
+    """Each rank's value. Tensors inside arrive on the CPU."""
+    if world.size() == 1:
+        return [value]
+    packed = _pack(value)
+    lengths = [length for (length,) in gather_numbers(label, len(packed))]
+    padded = torch.nn.functional.pad(packed, (0, max(lengths) - len(packed)))
+    return [_unpack(row[:length]) for row, length in zip(gather_stacked(padded, "control"), lengths, strict=True)]
+
+
+def broadcast_object(label: str, value: Any, source: int = 0) -> Any:
+    if world.size() == 1:
+        return value
+    packed = _pack(value if world.rank() == source else None)
+    (length,) = gather_numbers(label, len(packed))[source]
+    received = packed if world.rank() == source else packed.new_empty(length)
+    broadcast_in_place(received, source, "control")
+    return value if world.rank() == source else _unpack(received)
+
+
+def on_rank(label: str, action: Callable[[], Value], source: int = 0) -> Value:
+    """Runs the action on one rank. Every rank gets its result, or raises its SafedistError."""
+    outcome: Any = None
+    if world.rank() == source:
+        try:
+            outcome = action()
+        except SafedistError as error:
+            outcome = error
+    outcome = broadcast_object(label, outcome, source)
+    if isinstance(outcome, SafedistError):
+        raise outcome
+    return outcome
+
+
+def on_every_rank(label: str, action: Callable[[], Value]) -> Value:
+    """Runs an action that does not communicate. If it raises a SafedistError anywhere, it does so everywhere."""
+    try:
+        result, problem = action(), None
+    except SafedistError as error:
+        problem = str(error)
+    if problems := [text for text in gather_objects(label, problem) if text]:
+        raise SafedistError(problems[0])
+    return result
+
+
+def copy_from_first_rank(tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+    if world.size() == 1:
+        return
+    for tensor in tensors:
+        # Bytes travel whatever their dtype, and a dense copy whatever its strides.
+        dense = tensor.detach().to(device).clone(memory_format=torch.contiguous_format)
+        broadcast_in_place(dense.reshape(-1).view(torch.uint8), 0, "gradients")
+        if world.rank() != 0 and not torch.equal(dense, tensor.to(device)):
+            tensor.detach().copy_(dense)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return NotImplemented
+        # A tensor's own pickle holds the whole storage behind a view, and names the sender's GPU.
+        dense = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return _rebuild_tensor, (dense.reshape(-1).view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
+
+
+def _rebuild_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(raw).view(dtype).reshape(shape) if raw.size else torch.empty(shape, dtype=dtype)
+
+
+def _pack(value: Any) -> torch.Tensor:
+    stream = io.BytesIO()
+    _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+
+
+def _unpack(packed: torch.Tensor) -> Any:
+    return pickle.loads(packed.numpy().data)

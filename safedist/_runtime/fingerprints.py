@@ -1,0 +1,42 @@
+"""Short numbers that tell whether two ranks hold the same values."""
+
+import zlib
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+_CHUNK = 2**18
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@cache
+def _multipliers(device: torch.device) -> torch.Tensor:
+    # Odd, so that no change to a single element cancels.
+    return (torch.randint(2**62, (_CHUNK,), generator=torch.Generator().manual_seed(0)) * 2 + 1).to(device)
+
+
+def tensor_fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """A weighted sum of the tensor's bits, which is exact in any order of summation and stays on its device."""
+    values = tensor.detach().to_dense()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    bits = values.reshape(-1).view(_INTEGERS[values.element_size()])
+    total = bits.new_zeros((), dtype=torch.int64)
+    for chunk in bits.split(_CHUNK):
+        total = total * 31 + (chunk * _multipliers(bits.device)[: len(chunk)]).sum()
+    return total
+
+
+def fingerprint(value: Any) -> int:
+    """A 32-bit number for nested containers. Objects that are not tensors, arrays, numbers or text are passed over."""
+    digest = 0
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            leaf = int(tensor_fingerprint(leaf))
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
+            digest = zlib.crc32(leaf.tobytes(), digest)
+        elif isinstance(leaf, int | float | str | bytes):
+            digest = zlib.crc32(repr(leaf).encode(), digest)
+    return digest

@@ -1,0 +1,50 @@
+"""Seeding, saving and restoring the global random streams of torch, NumPy and `random`."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+RandomState = dict[str, Any]
+
+
+def derive_seed(*sources: int | str) -> int:
+    """A 32-bit seed. Hashing keeps seed 0 on rank 1 apart from seed 1 on rank 0."""
+    return int.from_bytes(hashlib.blake2b(repr(sources).encode(), digest_size=4).digest())
+
+
+def seed_streams(seed: int, device: torch.device = CPU) -> None:
+    # torch.manual_seed visits every back end, which is too slow to do for each sample.
+    torch.default_generator.manual_seed(seed)
+    # NumPy has the same generator as torch, and would repeat its draws from the same seed.
+    np.random.seed(seed ^ 0x5BD1E995)
+    random.seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def capture_streams(device: torch.device = CPU) -> RandomState:
+    state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "random": random.getstate()}
+    return state | {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
+
+
+def restore_streams(state: RandomState, device: torch.device = CPU) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["random"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+@contextmanager
+def streams_preserved(device: torch.device = CPU) -> Iterator[None]:
+    state = capture_streams(device)
+    try:
+        yield
+    finally:
+        restore_streams(state, device)

@@ -1,0 +1,133 @@
+"""This process's place among the ranks, and the groups that it has made."""
+
+import atexit
+import os
+from collections.abc import Hashable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from safedist._runtime.activity import now
+from safedist._runtime.failures import report_uncaught_errors
+from safedist._runtime.rendezvous import adopt_slurm_environment, meet
+from safedist._runtime.signals import exit_with_parent
+from safedist._runtime.watchdog import Watchdog
+from safedist.errors import SafedistError
+
+Purpose = Literal["control", "graph", "gradients"]
+# The watchdog ends a hang on our groups, with a report. The back end must not get there first.
+_NEVER = timedelta(days=7)
+
+
+class _World:
+    """What lives as long as the default group does."""
+
+    def __init__(self) -> None:
+        self.default_group = dist.group.WORLD
+        self.groups: dict[Hashable, Any] = {}
+        self.watchdog: Watchdog | None = None
+        self.timeout_seconds = 600.0
+
+    def close(self) -> None:
+        if self.watchdog:
+            self.watchdog.stop()
+        self.groups.clear()
+
+
+_world: _World | None = None
+
+
+def _current() -> _World:
+    global _world
+    if _world is None or _world.default_group is not dist.group.WORLD:
+        if _world:
+            _world.close()
+        _world = _World()
+    return _world
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", rank()))
+
+
+def choose_device(wanted: str) -> torch.device:
+    adopt_slurm_environment()
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise SafedistError("device is 'cuda', but torch finds no GPU. Check the driver, or set device to 'cpu'.")
+    gpus = torch.cuda.device_count()
+    # A program that joined over gloo may share a GPU, and Slurm may show each task only its own.
+    if not dist.is_initialized() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
+        raise SafedistError(f"this machine has more ranks than its {gpus} GPUs. Start fewer, or set device to 'cpu'.")
+    torch.cuda.set_device(local_rank() % gpus)
+    return torch.device("cuda", local_rank() % gpus)
+
+
+def join(device: torch.device, timeout_seconds: float) -> None:
+    """Joins the default group, unless the program already has, and starts watching for hangs."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        now.rank = int(os.environ.get("RANK", 0))
+        store, own_rank, ranks = meet(timeout_seconds)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=own_rank, world_size=ranks, timeout=_outlast(timeout_seconds))
+        atexit.register(_leave)
+    now.rank = rank()
+    report_uncaught_errors()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        exit_with_parent(os.getppid())
+    world = _current()
+    world.timeout_seconds = timeout_seconds
+    if size() > 1:
+        if world.watchdog is None:
+            world.watchdog = Watchdog(dist.distributed_c10d._get_default_store(), rank(), size())
+            atexit.register(world.watchdog.stop)
+        world.watchdog.timeout_seconds = timeout_seconds
+        # Making a group is itself a collective, so it happens here, where all ranks are.
+        own_group("control", torch.device("cpu"))
+        own_group("graph", device)
+        own_group("gradients", device)
+
+
+def _outlast(timeout_seconds: float) -> timedelta:
+    return timedelta(seconds=max(timeout_seconds + 60, 1800))
+
+
+def _leave() -> None:
+    _current().close()
+    if dist.is_initialized():
+        with suppress(RuntimeError):
+            dist.destroy_process_group()
+
+
+def own_group(purpose: Purpose, device: torch.device) -> dist.ProcessGroup:
+    """One of safedist's groups. The default group is left to the user."""
+    groups = _current().groups
+    if (purpose, device.type) not in groups:
+        backend = "nccl" if device.type == "cuda" and "nccl" in dist.get_backend_config() else "gloo"
+        groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
+    return groups[purpose, device.type]
+
+
+def users_group(ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        join(choose_device("auto"), _current().timeout_seconds)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if not ranks or not all(0 <= member < size() for member in ranks):
+        raise SafedistError(f"process_group was given ranks {list(ranks)}. Give ranks from 0 to {size() - 1}.")
+    world = _current()
+    if ranks not in world.groups:
+        world.groups[ranks] = dist.new_group(list(ranks), timeout=_outlast(world.timeout_seconds))
+    return world.groups[ranks]

@@ -1,0 +1,62 @@
+"""Losses that span ranks: `Mean`, `all_gather` and `all_sum`, and cached groups for your own collectives."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from safedist._runtime import world
+from safedist._runtime.exchanges import exchange
+from safedist.errors import SafedistError
+
+__all__ = ["Mean", "all_gather", "all_sum", "process_group"]
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """A loss term: the sum of all totals over the sum of all counts, across ranks and accumulated batches.
+
+    With no count at all its value is zero. To weight the term, scale its total.
+    """
+
+    total: Tensor | float
+    count: Tensor | float
+
+    def __post_init__(self) -> None:
+        for name, value in (("total", self.total), ("count", self.count)):
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise SafedistError(f"a Mean's {name} has shape {list(value.shape)}. Sum it to one number first.")
+        if isinstance(self.count, Tensor) and self.count.requires_grad:
+            raise SafedistError(
+                "a Mean's count requires a gradient, which it would not get. "
+                "Detach it, or return all_sum(total) / all_sum(count)."
+            )
+
+
+def all_gather(x: Tensor) -> Tensor:
+    """All ranks' rows in rank order. Lengths may differ or be zero. Differentiable."""
+    if x.ndim == 0:
+        raise SafedistError("all_gather joins rows, and a scalar has none. Give it x[None], or use all_sum.")
+    return x if world.size() == 1 else _across_ranks(x, gather=True)
+
+
+def all_sum(x: Tensor) -> Tensor:
+    """The sum over ranks. Differentiable."""
+    return x if world.size() == 1 else _across_ranks(x, gather=False)
+
+
+@torch.compiler.disable
+def _across_ranks(x: Tensor, gather: bool) -> Any:
+    # The dry run follows values from one operation to the next, and should see this as one.
+    if has_torch_function((x,)):
+        return handle_torch_function(exchange, (x,), x, gather)
+    return exchange(torch.as_tensor(x), gather)
+
+
+def process_group(ranks: Iterable[int]) -> dist.ProcessGroup:
+    """A `torch.distributed` group, created once for each set of ranks. Every rank calls it, in the same order."""
+    return world.users_group(tuple(sorted(set(ranks))))

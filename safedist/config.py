@@ -1,0 +1,89 @@
+"""The settings of a run."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+
+from safedist.errors import SafedistError
+
+_LEAST = {
+    "max_steps": 1,
+    "max_epochs": 1,
+    "seed": 0,
+    "accumulation_steps": 1,
+    "eval_every": 1,
+    "checkpoint_every": 1,
+    "keep_checkpoints": 1,
+    "patience": 1,
+    "log_every": 1,
+    "max_skipped_steps": 1,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerConfig:
+    """How long and how to train. docs/configuration.md explains each field."""
+
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    output_dir: str | Path | None = None
+    seed: int = 0
+    init_from: str | Path | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    accumulation_steps: int = 1
+    max_grad_norm: float | None = None
+    scheduler_interval: Literal["step", "epoch"] = "step"
+    eval_every: int | None = None
+    checkpoint_every: int | None = None
+    keep_checkpoints: int = 3
+    monitor: str | None = None
+    monitor_mode: Literal["max", "min"] = "max"
+    patience: int | None = None
+    log_every: int = 20
+    trackers: Sequence[str] = ()
+    batch_norm: Literal["sync", "local"] = "sync"
+    unused_parameters: Literal["warn", "error", "ignore"] = "warn"
+    max_skipped_steps: int = 25
+    timeout_seconds: float = 600
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(TrainerConfig).items():
+            if getattr(self, name) is not None or type(None) not in get_args(hint):
+                object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
+        if self.max_steps is None and self.max_epochs is None:
+            raise SafedistError("the run has no end. Set max_steps or max_epochs.")
+        if self.patience is not None and self.monitor is None:
+            raise SafedistError("patience needs a score to watch. Set monitor to a key of the evaluation.")
+
+
+def _checked(name: str, value: Any, hint: Any) -> Any:
+    def refuse(expected: str) -> NoReturn:
+        raise SafedistError(f"{name} must be {expected}, not {value!r}.")
+
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if name in _LEAST:
+        if not is_number or value != int(value) or value < _LEAST[name]:
+            refuse(f"a whole number of at least {_LEAST[name]}")
+        return int(value)
+    if name == "trackers":
+        names = (value,) if isinstance(value, str) else value
+        if not isinstance(names, Sequence) or not all(isinstance(tracker, str) for tracker in names):
+            refuse("a list of names, such as ['tensorboard']")
+        return tuple(names)
+    if get_origin(hint) is Literal and value not in get_args(hint):
+        refuse("one of " + ", ".join(map(repr, get_args(hint))))
+    if name in ("max_grad_norm", "timeout_seconds") and not (is_number and value > 0):
+        refuse("a number above zero")
+    if name in ("output_dir", "init_from") and not (isinstance(value, str | os.PathLike) and value):
+        refuse("a path")
+    if name == "monitor" and not isinstance(value, str):
+        refuse("a key of the evaluation")
+    if name == "compile" and not isinstance(value, bool):
+        refuse("true or false")
+    return value
