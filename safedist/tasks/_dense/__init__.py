@@ -1,0 +1,1 @@
+"""What depth and segmentation share: both predict a map with a value for each pixel of an image."""

@@ -1,0 +1,41 @@
+"""Evaluation and prediction, image by image, for a task that predicts a map."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from safedist import SafeTrainer
+from safedist.tasks._dense.transforms import Size, network_input
+from safedist.tasks._files import input_images, output_stems
+from safedist.tasks._images import read_rgb
+
+
+class MapTrainer(SafeTrainer, ABC):
+    def __init__(self, *args: Any, size: Size | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._size = size
+
+    @abstractmethod
+    def _estimate(self, images: Tensor, size: Sequence[int]) -> Tensor:
+        """The maps of a batch of images, at `size`."""
+
+    @abstractmethod
+    def _save(self, image: Image.Image, estimate: Tensor, out: Path, stem: str) -> None:
+        """Writes the files for one image."""
+
+    def eval_step(self, batch: list[tuple[Tensor, Tensor]]) -> None:
+        for image, target in batch:
+            estimate = self._estimate(image[None], target.shape)
+            for metric in self.metrics.values():
+                metric.update(estimate, target[None])
+
+    def predict(self, inputs: list[Path], out: Path) -> None:
+        paths = input_images(inputs)
+        for path, stem in zip(paths, output_stems(paths), strict=True):
+            image = read_rgb(path)
+            pixels = network_input(image, self._size).to(self.device)
+            self._save(image, self._estimate(pixels[None], (image.height, image.width))[0].cpu(), out, stem)

@@ -1,0 +1,61 @@
+"""The usual depth scores, taken on each image and then averaged."""
+
+import warnings
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from safedist.errors import SafedistWarning
+
+_KEYS = ("abs_rel", "sq_rel", "rmse", "rmse_log", "log10", "silog", "d1", "d2", "d3")
+
+
+class DepthScores(Metric):
+    """Takes batches of maps in metres, and scores the pixels whose truth is above zero."""
+
+    bare_keys = True
+    full_state_update = False
+    totals: Tensor
+    images: Tensor
+
+    def __init__(self, max_depth: float = 10.0) -> None:
+        super().__init__()
+        self.max_depth = max_depth
+        self.add_state("totals", torch.zeros(len(_KEYS), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("images", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, estimates: Tensor, truths: Tensor) -> None:
+        for estimate, truth in zip(estimates, truths, strict=True):
+            valid = truth > 0
+            if valid.any():
+                self.totals += _scores(estimate[valid].double().clamp(1e-3, self.max_depth), truth[valid].double())
+                self.images += 1
+
+    def compute(self) -> dict[str, Tensor]:
+        if not self.images:
+            # Zeros would read as a perfect result.
+            warnings.warn(
+                "no validation image has a valid depth, so there are no scores. "
+                "Check data.depth_scale, data.min_depth, data.max_depth and data.eval_crop.",
+                SafedistWarning,
+                stacklevel=2,
+            )
+            return {}
+        return dict(zip(_KEYS, self.totals / self.images, strict=True))
+
+
+def _scores(estimate: Tensor, truth: Tensor) -> Tensor:
+    error, ratio = estimate - truth, estimate / truth
+    log_error, factor = ratio.log(), torch.maximum(ratio, truth / estimate)
+    return torch.stack(
+        [
+            (error.abs() / truth).mean(),
+            (error.square() / truth).mean(),
+            error.square().mean().sqrt(),
+            log_error.square().mean().sqrt(),
+            ratio.log10().abs().mean(),
+            log_error.std(correction=0),
+            *((factor < 1.25**power).double().mean() for power in (1, 2, 3)),
+        ]
+    )

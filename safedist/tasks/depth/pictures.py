@@ -1,0 +1,19 @@
+"""Depth as a 16-bit map, and in colour."""
+
+import numpy as np
+from PIL import Image
+
+_NEAR_TO_FAR = np.array([(255, 245, 170), (250, 150, 60), (205, 55, 95), (95, 30, 130), (10, 10, 50)])
+
+
+def depth_map(metres: np.ndarray, depth_scale: float) -> Image.Image:
+    # Zero would read as "no measurement".
+    return Image.fromarray((metres * depth_scale).round().clip(1, 2**16 - 1).astype(np.uint16))
+
+
+def beside_colour_map(image: Image.Image, metres: np.ndarray) -> Image.Image:
+    """The image, and to its right the logarithm of depth from light (nearest) to dark (farthest)."""
+    levels = np.log(metres.clip(1e-3))
+    stops = np.linspace(*np.percentile(levels, (1, 99)), len(_NEAR_TO_FAR))
+    colours = np.stack([np.interp(levels, stops, channel).astype(np.uint8) for channel in _NEAR_TO_FAR.T], axis=-1)
+    return Image.fromarray(np.hstack([np.asarray(image), colours]))

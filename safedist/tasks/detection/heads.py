@@ -1,0 +1,148 @@
+"""torchvision's detectors, run on features that are already computed.
+
+Their own `forward` resizes, pads to the local batch's largest image and calls the backbone. Here the data decides the
+size, and another head may share the features.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.fcos import FCOSHead
+from torchvision.models.detection.image_list import ImageList
+
+from safedist import Mean
+
+Boxes = dict[str, Tensor]
+Losses = dict[str, Tensor | Mean]
+
+# COCO scores the best 100 of an image, however low, so a higher threshold only loses recall.
+_SCORE_THRESHOLD = 0.05
+_MAX_DETECTIONS = 100
+_SHAPES = (0.5, 1.0, 2.0)
+
+
+class _Anchors(AnchorGenerator):
+    """Anchors at the true strides and in the images' type.
+
+    torchvision derives strides from sizes, which is off unless they divide, and takes the features' type, in which
+    bf16 moves an anchor by up to 4 pixels.
+    """
+
+    def __init__(self, strides: Sequence[int], scales: Sequence[float], shapes: Sequence[float]) -> None:
+        sizes = tuple(tuple(int(stride * scale) for scale in scales) for stride in strides)
+        super().__init__(sizes, (tuple(shapes),) * len(strides))
+        self.strides = [(stride, stride) for stride in strides]
+
+    def forward(self, images: ImageList, features: list[Tensor]) -> list[Tensor]:
+        self.set_cell_anchors(images.tensors.dtype, images.tensors.device)
+        anchors = torch.cat(self.grid_anchors([level.shape[-2:] for level in features], self.strides))
+        return [anchors] * len(images.image_sizes)
+
+
+def _no_backbone(channels: int) -> nn.Module:
+    backbone: Any = nn.Identity()
+    backbone.out_channels = channels
+    return backbone
+
+
+def _widen(outputs: Any) -> Any:
+    """Half precision cannot hold a box's corners, nor the sum of a loss over all anchors."""
+    if isinstance(outputs, Tensor):
+        return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    if isinstance(outputs, dict):
+        return {name: _widen(output) for name, output in outputs.items()}
+    return [_widen(output) for output in outputs]
+
+
+def _widen_hook(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    return _widen(outputs)
+
+
+def _detect_by_level(detector: FCOS | RetinaNet, images: ImageList, features: list[Tensor]) -> list[Boxes]:
+    counts = _anchor_counts(detector, features)
+    outputs = {name: output.split(counts, dim=1) for name, output in _widen(detector.head(features)).items()}
+    anchors = [anchors.split(counts) for anchors in detector.anchor_generator(images, features)]
+    return detector.postprocess_detections(outputs, anchors, images.image_sizes)
+
+
+def _anchor_counts(detector: FCOS | RetinaNet, features: list[Tensor]) -> list[int]:
+    per_place = detector.anchor_generator.num_anchors_per_location()[0]
+    return [level.shape[-2] * level.shape[-1] * per_place for level in features]
+
+
+class _GlobalFcosHead(FCOSHead):
+    def compute_loss(
+        self, targets: list[Boxes], outputs: dict[str, Tensor], anchors: list[Tensor], matches: list[Tensor]
+    ) -> Losses:
+        """torchvision's losses, over the foreground count of the global batch in place of this rank's."""
+        foreground = (torch.stack(matches) >= 0).sum(dim=1)
+        local_count = foreground.sum().clamp(min=1)
+        # An image without objects counts as one, so that a batch of them still teaches what is background.
+        count = foreground.clamp(min=1).sum()
+        losses = super().compute_loss(targets, outputs, anchors, matches)
+        return {name: Mean(loss * local_count, count) for name, loss in losses.items()}
+
+
+class Fcos(FCOS):
+    def __init__(self, channels: int, strides: Sequence[int], num_classes: int, convs: int) -> None:
+        super().__init__(
+            _no_backbone(channels),
+            num_classes,
+            anchor_generator=_Anchors(strides, [1], [1.0]),
+            head=_GlobalFcosHead(channels, 1, num_classes, convs),
+            score_thresh=_SCORE_THRESHOLD,
+            detections_per_img=_MAX_DETECTIONS,
+        )
+
+    def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
+        if targets is None:
+            return _detect_by_level(self, images, features)
+        anchors = self.anchor_generator(images, features)
+        return self.compute_loss(targets, _widen(self.head(features)), anchors, _anchor_counts(self, features))
+
+
+class Retina(RetinaNet):
+    """Its losses are means over images already."""
+
+    def __init__(self, channels: int, strides: Sequence[int], num_classes: int) -> None:
+        super().__init__(
+            _no_backbone(channels),
+            num_classes,
+            anchor_generator=_Anchors(strides, [4 * 2 ** (third / 3) for third in range(3)], _SHAPES),
+            score_thresh=_SCORE_THRESHOLD,
+            detections_per_img=_MAX_DETECTIONS,
+        )
+
+    def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
+        if targets is None:
+            return _detect_by_level(self, images, features)
+        return self.compute_loss(targets, _widen(self.head(features)), self.anchor_generator(images, features))
+
+
+class TwoStage(FasterRCNN):
+    """Faster R-CNN, whose class 0 is the background."""
+
+    def __init__(self, channels: int, strides: Sequence[int], num_classes: int) -> None:
+        super().__init__(
+            _no_backbone(channels),
+            num_classes + 1,
+            rpn_anchor_generator=_Anchors(strides, [8], _SHAPES),
+            box_score_thresh=_SCORE_THRESHOLD,
+            box_detections_per_img=_MAX_DETECTIONS,
+        )
+        self.rpn.head.register_forward_hook(_widen_hook)
+        self.roi_heads.box_predictor.register_forward_hook(_widen_hook)
+
+    def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
+        levels = {str(index): level for index, level in enumerate(features)}
+        if targets is not None:
+            targets = [target | {"labels": target["labels"] + 1} for target in targets]
+        proposals, proposal_losses = self.rpn(images, levels, targets)
+        detections, box_losses = self.roi_heads(levels, proposals, images.image_sizes, targets)
+        if targets is None:
+            return [found | {"labels": found["labels"] - 1} for found in detections]
+        return {name.removeprefix("loss_"): loss for name, loss in (proposal_losses | box_losses).items()}

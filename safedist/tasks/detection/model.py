@@ -1,0 +1,92 @@
+"""A timm backbone, a feature pyramid and one of torchvision's detectors."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import torch
+from timm.layers import freeze_batch_norm_2d
+from torch import Tensor, nn
+from torchvision.models.detection.image_list import ImageList
+from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
+
+from safedist import SafedistError
+from safedist.tasks._backbones import create_backbone
+from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD
+from safedist.tasks.detection.heads import Boxes, Fcos, Retina, TwoStage
+
+
+class DetectionModel(nn.Module):
+    """Takes 8-bit RGB images of one size. Gives the losses when it has targets, and otherwise the detections."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        backbone: str = "resnet18.a1_in1k",
+        pretrained: bool = True,
+        detector: Literal["fcos", "retinanet", "faster_rcnn"] = "fcos",
+        channels: int = 256,
+        head_convs: int = 4,
+        extra_levels: bool = True,
+        freeze_batch_norm: bool = False,
+        frozen: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        if channels < 64 or channels % 32:
+            raise SafedistError(f"model.channels is {channels}. Give a multiple of 32, from 64.")
+        if head_convs != 4 and detector != "fcos":
+            raise SafedistError(f"model.head_convs is a setting of FCOS. Set it to 4 for {detector}.")
+        two_stage = detector == "faster_rcnn"
+        self.backbone: Any = create_backbone(
+            backbone, pretrained, features_only=True, out_indices=tuple(range(-4 if two_stage else -3, 0))
+        )
+        strides = self.backbone.feature_info.reduction()
+        if strides != sorted(set(strides)):
+            raise SafedistError(f"model.backbone: {backbone} has one scale only. Choose one with stages, as a ResNet.")
+
+        extra = None
+        if extra_levels:
+            extra = LastLevelMaxPool() if two_stage else LastLevelP6P7(channels, channels)
+            strides = [*strides, *(strides[-1] * factor for factor in ([2] if two_stage else [2, 4]))]
+        self.pyramid = FeaturePyramidNetwork(self.backbone.feature_info.channels(), channels, extra)
+        self.strides, self.channels = strides, channels
+        if detector == "fcos":
+            self.detector: nn.Module = Fcos(channels, strides, num_classes, head_convs)
+        else:
+            self.detector = (TwoStage if two_stage else Retina)(channels, strides, num_classes)
+
+        settings = self.backbone.pretrained_cfg
+        for name, default in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
+            self.register_buffer(name, 255 * torch.tensor(settings.get(name, default)).view(3, 1, 1), persistent=False)
+        if freeze_batch_norm:
+            freeze_batch_norm_2d(self.backbone)
+        self._freeze(frozen)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _freeze(self, patterns: Sequence[str]) -> None:
+        for pattern in patterns:
+            matched = [parameter for name, parameter in self.named_parameters() if fnmatchcase(name, pattern)]
+            if not matched:
+                raise SafedistError(f"model.frozen: no parameter matches {pattern!r}. Correct it, or set it to [].")
+            for parameter in matched:
+                parameter.requires_grad_(False)
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """The pyramid's levels, finest first."""
+        inputs = ((images.to(self.mean.dtype) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        stages = {str(index): stage for index, stage in enumerate(self.backbone(inputs))}
+        return list(self.pyramid(stages).values())
+
+    def detect(self, features: list[Tensor], size: Sequence[int], targets: list[Boxes] | None = None) -> Any:
+        count, (height, width) = len(features[0]), size
+        # The detectors read only the size, type and device of the images.
+        images = ImageList(self.mean.new_empty(count, 0, height, width), [(height, width)] * count)
+        if targets is not None:
+            targets = [{"boxes": item["boxes"].to(self.mean.dtype), "labels": item["labels"]} for item in targets]
+        return self.detector(images, features, targets)
+
+    def forward(self, images: Tensor, targets: list[Boxes] | None = None) -> Any:
+        return self.detect(self.features(images), images.shape[-2:], targets)

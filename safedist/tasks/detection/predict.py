@@ -1,0 +1,58 @@
+"""Writing detections as COCO results and as pictures."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from safedist.tasks._files import output_stems
+from safedist.tasks._palette import class_colour
+from safedist.tasks.detection.heads import Boxes
+
+
+def write_predictions(
+    images: Sequence[Path],
+    predictions: Iterable[tuple[Image.Image, Boxes]],
+    out: Path,
+    class_names: Sequence[str],
+    category_ids: Sequence[int],
+    draw_threshold: float,
+) -> None:
+    """Writes `STEM_boxes.jpg` for each image, and `detections.json` for all."""
+    results = []
+    for path, stem, (picture, found) in zip(images, output_stems(images), predictions, strict=True):
+        rows = list(zip(found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True))
+        results += [
+            {
+                # COCO's own images are named after their ids.
+                "image_id": int(stem) if stem.isdecimal() else stem,
+                "file_name": str(path),
+                "category_id": category_ids[label],
+                "category_name": class_names[label],
+                "bbox": [left, top, right - left, bottom - top],
+                "score": score,
+            }
+            for (left, top, right, bottom), label, score in rows
+        ]
+        confident = [row for row in rows if row[2] >= draw_threshold]
+        _draw(picture, confident, class_names).save(out / f"{stem}_boxes.jpg", quality=92)
+    (out / "detections.json").write_text(json.dumps(results), encoding="utf-8")
+
+
+def _draw(image: Image.Image, rows: list[tuple[list[float], int, float]], class_names: Sequence[str]) -> Image.Image:
+    picture = image.copy()
+    pen = ImageDraw.Draw(picture)
+    text_size = max(max(picture.size) // 50, 10)
+    font = ImageFont.load_default(text_size)
+    for box, label, _ in rows:
+        pen.rectangle(box, outline=class_colour(label), width=max(text_size // 6, 1))
+    # Captions go over all the boxes, and the surest on top.
+    for box, label, score in sorted(rows, key=lambda row: row[2]):
+        caption, colour = f"{class_names[label]} {score:.2f}", class_colour(label)
+        width, height = pen.textlength(caption, font) + 4, text_size + 3
+        left, top = max(min(box[0], picture.width - width), 0), max(box[1] - height, 0)
+        pen.rectangle((left, top, left + width, top + height), fill=colour)
+        is_light = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 140
+        pen.text((left + 2, top), caption, fill="black" if is_light else "white", font=font)
+    return picture

@@ -1,0 +1,70 @@
+"""Training, scoring and running a detector."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from safedist import SafedistError, SafeTrainer
+from safedist.tasks._files import input_images
+from safedist.tasks._images import read_rgb
+from safedist.tasks.detection.canvas import Placement
+from safedist.tasks.detection.heads import Boxes
+from safedist.tasks.detection.predict import write_predictions
+
+
+class DetectionTrainer(SafeTrainer):
+    """`size` and the classes are repeated here so that `predict` works without the data set."""
+
+    def __init__(
+        self,
+        *args: Any,
+        size: tuple[int, int],
+        class_names: Sequence[str],
+        category_ids: Sequence[int],
+        draw_threshold: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.size = size[0], size[1]
+        self.class_names, self.category_ids = list(class_names), list(category_ids)
+        self.draw_threshold = draw_threshold
+
+    def compute_loss(self, batch: dict[str, Any]) -> Any:
+        return self.model(batch["images"], batch["targets"])
+
+    def eval_step(self, batch: dict[str, Any]) -> None:
+        self.metrics["scores"].update(*self._to_score(self.model(batch["images"]), batch))
+
+    def predict(self, inputs: list[Path], out: Path) -> None:
+        images = input_images(inputs)
+        predictions = map(self._detect, images)
+        write_predictions(images, predictions, out, self.class_names, self.category_ids, self.draw_threshold)
+
+    def _detect(self, path: Path) -> tuple[Image.Image, Boxes]:
+        image = read_rgb(path)
+        placement = Placement.fitted(image, self.size)
+        (found,) = self.model(placement.image(image)[None].to(self.device))
+        return image, placement.restore(found)
+
+    def _to_score(self, detections: list[Boxes], batch: dict[str, Any]) -> tuple[list[Boxes], list[Boxes]]:
+        """Detections in the original images' pixels, and targets with the model's numbers for their classes."""
+        restored = [placement.restore(found) for placement, found in zip(batch["placements"], detections, strict=True)]
+        return restored, [target | {"labels": self._model_labels[target["labels"]]} for target in batch["targets"]]
+
+    @cached_property
+    def _model_labels(self) -> Tensor:
+        # A run may be scored on another data set, which numbers its classes in its own way.
+        names = getattr(getattr(self.val_loader, "dataset", None), "class_names", self.class_names)
+        if names == self.class_names:
+            return torch.arange(len(names), device=self.device)
+        if unknown := [name for name in names if name not in self.class_names]:
+            raise SafedistError(
+                f"data.root has the classes {unknown}, but the model knows {self.class_names}. "
+                "Rename or remove them in the labels."
+            )
+        return torch.tensor([self.class_names.index(name) for name in names], device=self.device)

@@ -1,0 +1,112 @@
+"""The loaders of a re-identification data set."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import InterpolationMode, v2
+
+from safedist import SafedistError
+from safedist.tasks._files import data_root
+from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD, read_rgb
+from safedist.tasks.reid.layouts import Shot, Splits, read_splits
+from safedist.tasks.reid.sampler import IdentityBatches
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def image_transform(size: Sequence[int], *augmentations: v2.Transform, erase: float = 0.0) -> v2.Compose:
+    return v2.Compose(
+        [
+            v2.Resize(list(size), InterpolationMode.BICUBIC),
+            *augmentations,
+            v2.PILToTensor(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+            v2.RandomErasing(erase),
+        ]
+    )
+
+
+class Shots(Dataset[dict[str, Any]]):
+    """Images with their identities and cameras. The first `num_queries` are queries."""
+
+    def __init__(self, shots: list[Shot], transform: v2.Transform, num_queries: int = 0) -> None:
+        self.shots, self.transform, self.num_queries = shots, transform, num_queries
+
+    def __len__(self) -> int:
+        return len(self.shots)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        path, identity, camera = self.shots[index]
+        image = self.transform(read_rgb(path))
+        return {"image": image, "identity": identity, "camera": camera, "is_query": index < self.num_queries}
+
+
+class ReidData:
+    """A data set in the layout of Market-1501, VeRi or MSMT17, or with a folder for each identity.
+
+    `flip`, `erase` and `auto_augment` are probabilities. `val_share` and `split_seed` split a set that has a folder for
+    each identity; the other layouts bring their own split.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        size: tuple[PositiveInt, PositiveInt] = (256, 128),
+        batch_size: PositiveInt = 64,
+        images_per_identity: int = 4,
+        val_batch_size: PositiveInt = 128,
+        workers: NonNegativeInt = 0,
+        pad: NonNegativeInt = 10,
+        flip: Share = 0.5,
+        erase: Share = 0.5,
+        auto_augment: Share = 0.0,
+        val_share: Share = 0.5,
+        split_seed: int = 0,
+    ) -> None:
+        if images_per_identity < 2 or batch_size % images_per_identity or batch_size < 2 * images_per_identity:
+            raise SafedistError(
+                f"data.batch_size is {batch_size} and data.images_per_identity is {images_per_identity}, but triplets "
+                "need two or more images of each of two or more identities. Make data.images_per_identity 2 or more, "
+                "and data.batch_size a multiple of it, at least twice as large."
+            )
+        folder = data_root(root)
+        splits = read_splits(folder, val_share, split_seed)
+        _check_usable(splits, folder)
+
+        labels = {identity: label for label, identity in enumerate(sorted({shot.identity for shot in splits.train}))}
+        train = [shot._replace(identity=labels[shot.identity]) for shot in splits.train]
+        self.num_identities = len(labels)
+        self.samples = [shot.path for shot in splits.query[:: -(-len(splits.query) // 4)]]
+
+        augmented = image_transform(
+            size,
+            v2.RandomApply([v2.AutoAugment()], auto_augment),
+            v2.RandomHorizontalFlip(flip),
+            v2.RandomCrop(size, padding=pad),
+            erase=erase,
+        )
+        batches = IdentityBatches(
+            [shot.identity for shot in train], batch_size // images_per_identity, images_per_identity
+        )
+        self.train_loader = DataLoader(Shots(train, augmented), batch_sampler=batches, num_workers=workers)
+        val_set = Shots(splits.query + splits.gallery, image_transform(size), len(splits.query))
+        self.val_loader = DataLoader(val_set, val_batch_size, num_workers=workers)
+
+
+def _check_usable(splits: Splits, root: Path) -> None:
+    if len({shot.identity for shot in splits.train}) < 2:
+        raise SafedistError(f"the training images in {root} show one identity. Add images of a second.")
+    cameras = defaultdict(set)
+    for shot in splits.gallery:
+        cameras[shot.identity].add(shot.camera)
+    if not any(cameras[shot.identity] - {shot.camera} for shot in splits.query):
+        raise SafedistError(
+            f"no query in {root} has a gallery image of its identity from another camera, so nothing can be scored. "
+            "If the cameras are unknown, put two or more images of each identity in a folder of its own."
+        )

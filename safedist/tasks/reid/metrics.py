@@ -1,0 +1,94 @@
+"""Exact CMC, mAP and mINP, without the whole matrix of distances in memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from safedist import SafedistError
+from safedist.tasks.reid.losses import at_least_float32
+
+_SIMILARITIES_AT_ONCE = 2**24
+
+
+def unit_length(embeddings: Tensor) -> Tensor:
+    return F.normalize(at_least_float32(embeddings))
+
+
+def similarity_rows(queries: Tensor, gallery: Tensor) -> Iterator[np.ndarray]:
+    """Each query's dot products with the gallery."""
+    for block in queries.split(max(_SIMILARITIES_AT_ONCE // len(gallery), 1)):
+        # On AMD processors NumPy's matrix product takes little more than half the time of torch's.
+        yield from block.numpy() @ gallery.numpy().T if gallery.is_cpu else (block @ gallery.T).cpu().numpy()
+
+
+def match_ranks(similarity: np.ndarray, matches: np.ndarray) -> np.ndarray:
+    """The places of the matches, from 1 and in rising order. Ties go to the earlier gallery image.
+
+    Nothing behind the last match counts, and sorting values is several times faster than sorting their indices.
+    """
+    values = similarity[matches]
+    ordered = np.sort(similarity.compress(similarity >= values.min()))
+    below, up_to = ordered.searchsorted(values, "left"), ordered.searchsorted(values, "right")
+    ranks = len(ordered) - up_to + 1
+    for tied in np.flatnonzero(up_to - below > 1):
+        ranks[tied] += np.count_nonzero(similarity[: matches[tied]] == values[tied])
+    return np.sort(ranks)
+
+
+class ReidScores(Metric):
+    """`rank1`, `rank5`, `rank10`, `map` and `minp` by cosine distance.
+
+    Gallery images of a query's own identity and camera are left out, and a query without a match is skipped.
+    """
+
+    full_state_update = False
+    higher_is_better = True
+    queries: list[Tensor]
+    gallery: list[Tensor]
+    query_labels: list[Tensor]
+    gallery_labels: list[Tensor]
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        for name in ("queries", "gallery", "query_labels", "gallery_labels"):
+            self.add_state(name, [], dist_reduce_fx="cat")
+
+    def update(self, embeddings: Tensor, identities: Tensor, cameras: Tensor, is_query: Tensor) -> None:
+        embeddings, labels = unit_length(embeddings.detach()), torch.stack([identities, cameras], dim=1)
+        self.queries.append(embeddings[is_query])
+        self.gallery.append(embeddings[~is_query])
+        self.query_labels.append(labels[is_query])
+        self.gallery_labels.append(labels[~is_query])
+
+    def compute(self) -> dict[str, Tensor]:
+        scored = []
+        for ranks in self._ranks():
+            precisions = np.arange(1, len(ranks) + 1) / ranks
+            scored.append((ranks[0], precisions.mean(), precisions[-1]))
+        if not scored:
+            raise SafedistError("no query has a gallery image of its identity from another camera. Check the labels.")
+        first, average_precision, last_precision = torch.tensor(scored, dtype=torch.float64).T
+        cmc = {f"rank{k}": (first <= k).double().mean() for k in (1, 5, 10)}
+        return {**cmc, "map": average_precision.mean(), "minp": last_precision.mean()}
+
+    def _ranks(self) -> Iterator[np.ndarray]:
+        """The places of the matches, for each query that has one."""
+        queries, gallery = dim_zero_cat(self.queries), dim_zero_cat(self.gallery)
+        if not (queries.sum() + gallery.sum()).isfinite():
+            raise SafedistError("the model gives embeddings that are not finite. Lower the learning rate, or use bf16.")
+        if not len(gallery):
+            return
+        identities, cameras = dim_zero_cat(self.gallery_labels).T.contiguous().cpu().numpy()
+        labels = dim_zero_cat(self.query_labels).tolist()
+        for similarity, (identity, camera) in zip(similarity_rows(queries, gallery), labels, strict=True):
+            own = np.flatnonzero(identities == identity)
+            left_out = cameras[own] == camera
+            if not left_out.all():
+                similarity[own[left_out]] = -np.inf
+                yield match_ranks(similarity, own[~left_out])

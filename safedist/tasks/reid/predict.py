@@ -1,0 +1,63 @@
+"""Writing embeddings, and each input's nearest matches as a table and a picture."""
+
+import csv
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from safedist.tasks._files import output_stems
+from safedist.tasks._images import read_rgb
+from safedist.tasks.reid.data import Shots
+from safedist.tasks.reid.metrics import similarity_rows
+
+MATCHES = 10
+_TILE_HEIGHT, _FRAME, _CAPTION = 128, 4, 16
+
+
+def write_matches(
+    inputs: list[Path], val_set: Shots | None, embed: Callable[[list[Path]], Tensor], size: tuple[int, int], out: Path
+) -> None:
+    """Searches the gallery of `val_set` for each input, or, without one, the other inputs."""
+    embeddings = embed(inputs)
+    np.savez(out / "embeddings.npz", paths=[str(path) for path in inputs], embeddings=embeddings.cpu().numpy())
+
+    gallery = [shot.path for shot in val_set.shots[val_set.num_queries :]] if val_set else inputs
+    identities = {shot.path.resolve(): shot.identity for shot in val_set.shots} if val_set else {}
+    places = {path.resolve(): place for place, path in enumerate(gallery)}
+    rows = similarity_rows(embeddings, embed(gallery) if val_set else embeddings)
+    with open(out / "matches.csv", "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["query", "rank", "match", "similarity"])
+        for query, stem, similarity in zip(inputs, output_stems(inputs), rows, strict=True):
+            order = np.argsort(-similarity, kind="stable")
+            nearest = order[order != places.get(query.resolve(), -1)][:MATCHES]
+            identity = identities.get(query.resolve())
+            tiles = [(query, "query", "black")]
+            for rank, place in enumerate(nearest, start=1):
+                match = gallery[place]
+                table.writerow([query, rank, match, f"{similarity[place]:.6f}"])
+                tiles.append((match, f"{similarity[place]:.2f}", _colour(identity, identities.get(match.resolve()))))
+            _draw_row(tiles, size).save(out / f"{stem}-matches.jpg", quality=90)
+
+
+def _colour(query_identity: int | None, match_identity: int | None) -> str:
+    if query_identity is None:
+        return "gray"
+    return "green" if match_identity == query_identity else "red"
+
+
+def _draw_row(tiles: list[tuple[Path, str, str]], size: tuple[int, int]) -> Image.Image:
+    """Each image in a frame of its colour, above its caption."""
+    width = max(_TILE_HEIGHT * size[1] // size[0], 32)
+    pitch, bottom = width + 3 * _FRAME, _TILE_HEIGHT + 2 * _FRAME
+    picture = Image.new("RGB", (pitch * len(tiles) - _FRAME, bottom + _CAPTION), "white")
+    pen = ImageDraw.Draw(picture)
+    for column, (path, caption, colour) in enumerate(tiles):
+        left = column * pitch
+        pen.rectangle((left, 0, left + width + 2 * _FRAME - 1, bottom - 1), colour)
+        picture.paste(read_rgb(path).resize((width, _TILE_HEIGHT)), (left + _FRAME, _FRAME))
+        pen.text((left + _FRAME, bottom + 2), caption, "black")
+    return picture

@@ -1,0 +1,100 @@
+"""Training with an identity loss and a triplet loss."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from safedist import SafedistError, SafeTrainer
+from safedist.errors import SafedistWarning
+from safedist.tasks._files import input_images
+from safedist.tasks._images import read_rgb
+from safedist.tasks.reid.data import Share, Shots, image_transform
+from safedist.tasks.reid.losses import batch_hard_triplet
+from safedist.tasks.reid.metrics import unit_length
+from safedist.tasks.reid.predict import write_matches
+
+_PREDICT_BATCH_SIZE = 64
+
+
+class ReidTrainer(SafeTrainer):
+    """Trains a `ReidModel`.
+
+    `size` is the height and width that `predict` scales images to. `triplet_margin=None` is the soft margin. The
+    backbone and its batch-norm statistics stay as they are for the first `freeze_steps` steps.
+    """
+
+    model: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        size: tuple[int, int] = (256, 128),
+        label_smoothing: Share = 0.1,
+        triplet_margin: float | None = 0.3,
+        triplet_features: Literal["pooled", "embedding"] = "pooled",
+        freeze_steps: NonNegativeInt = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.size = size
+        self.label_smoothing = label_smoothing
+        self.triplet_margin = triplet_margin
+        self.triplet_features = triplet_features
+        self.freeze_steps = freeze_steps
+
+    def train_step(self, batches: Any) -> None:
+        with _frozen(self.model.backbone) if self.step < self.freeze_steps else nullcontext():
+            super().train_step(batches)
+
+    def compute_loss(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        features, identities = self.model(batch["image"]), batch["identity"]
+        logits = self.model.classifier(features.embedding, identities)
+        return {
+            "identity": F.cross_entropy(logits, identities, label_smoothing=self.label_smoothing),
+            "triplet": batch_hard_triplet(getattr(features, self.triplet_features), identities, self.triplet_margin),
+        }
+
+    def eval_step(self, batch: dict[str, Tensor]) -> None:
+        embedding = self.model(batch["image"]).embedding
+        self.metrics["scores"].update(embedding, batch["identity"], batch["camera"], batch["is_query"])
+
+    def predict(self, inputs: list[Path], out: Path) -> None:
+        write_matches(input_images(inputs), self._val_set(), self._embed, self.size, out)
+
+    def _embed(self, paths: list[Path]) -> Tensor:
+        transform = image_transform(self.size)
+        embeddings = []
+        for start in range(0, len(paths), _PREDICT_BATCH_SIZE):
+            images = [transform(read_rgb(path)) for path in paths[start : start + _PREDICT_BATCH_SIZE]]
+            embeddings.append(unit_length(self.model(torch.stack(images).to(self.device)).embedding))
+        return torch.cat(embeddings)
+
+    def _val_set(self) -> Shots | None:
+        try:
+            dataset = getattr(self.val_loader, "dataset", None)
+        except SafedistError as error:
+            message = f"the inputs are matched with each other, since the run's gallery cannot be read: {error}"
+            warnings.warn(message, SafedistWarning, stacklevel=1)
+            return None
+        return dataset if isinstance(dataset, Shots) else None
+
+
+@contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    training = [inner for inner in module.modules() if inner.training]
+    module.requires_grad_(False).eval()
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+        for inner in training:
+            inner.training = True

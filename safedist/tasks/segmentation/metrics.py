@@ -1,0 +1,44 @@
+"""Intersection over union and pixel accuracy, from one confusion matrix of the whole set."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from safedist.errors import SafedistWarning
+from safedist.tasks.segmentation.labels import IGNORED
+
+
+class SegmentationScores(Metric):
+    """Takes maps of class numbers. A class that is neither labelled nor predicted anywhere has no score."""
+
+    bare_keys = True
+    full_state_update = False
+    confusion: Tensor
+
+    def __init__(self, class_names: Sequence[str]) -> None:
+        super().__init__()
+        self.class_names = list(class_names)
+        classes = len(self.class_names)
+        self.add_state("confusion", torch.zeros(classes, classes, dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, estimates: Tensor, labels: Tensor) -> None:
+        cells = (labels.long() * len(self.class_names) + estimates)[labels != IGNORED]
+        self.confusion += torch.bincount(cells, minlength=self.confusion.numel()).view_as(self.confusion)
+
+    def compute(self) -> dict[str, Tensor]:
+        if not self.confusion.any():
+            message = "every validation pixel is ignored, so there are no scores. Check data.ignore_index."
+            warnings.warn(message, SafedistWarning, stacklevel=2)
+            return {}
+        right = self.confusion.diagonal().double()
+        unions = self.confusion.sum(0) + self.confusion.sum(1) - right
+        ious = {
+            f"iou/{name}": overlap / union
+            for name, overlap, union in zip(self.class_names, right, unions, strict=True)
+            if union
+        }
+        miou = torch.stack(list(ious.values())).mean()
+        return {"miou": miou, "pixel_accuracy": right.sum() / self.confusion.sum(), **ious}
