@@ -1,0 +1,103 @@
+"""Noticing resources that grow with every evaluation, long before they run out."""
+
+import ctypes
+import gc
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from safedist._runtime import notices
+from safedist._runtime.communication import gather_objects
+from safedist._wording import name_ranks
+
+_BLOCKS, _BLOCK_LENGTH = 4, 3
+_MEGABYTE = 1e6
+
+
+class _Resource(NamedTuple):
+    name: str
+    unit: str
+    least_rate: float
+    """Growth for each evaluation below which it is taken for noise."""
+    cure: str
+
+
+_KEPT_TENSORS = (
+    "Look for tensors that eval_step or compute_loss keeps in a list or a cache: keep .item() instead, or use a "
+    "metric, whose state is freed after each evaluation."
+)
+_RESOURCES = (
+    _Resource("process groups", "", 0.3, "Call safedist.process_group(ranks), which makes each group once."),
+    _Resource("threads", "", 0.3, "Start each thread, pool or writer once, or shut it down after use."),
+    _Resource("open files", "", 0.3, "Close each file, socket or writer that eval_step or the dataset opens."),
+    _Resource("host memory", " MB", 1.0, _KEPT_TENSORS),
+    _Resource("GPU memory", " MB", 0.25, _KEPT_TENSORS),
+)
+
+
+class LeakWatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._history: deque[tuple[float, ...]] = deque(maxlen=_BLOCKS * _BLOCK_LENGTH)
+        self._warned: set[str] = set()
+
+    def observe(self) -> None:
+        """Every rank calls this after each evaluation."""
+        self._history.append(self._measure())
+        if len(self._history) < _BLOCKS * _BLOCK_LENGTH:
+            return
+        if self._growth():
+            # Garbage that waits for the collector is not a leak.
+            gc.collect()
+            self._history[-1] = self._measure()
+        everyones = gather_objects("the use of resources", self._growth())
+        for resource in _RESOURCES:
+            growing = {rank: own[resource.name] for rank, own in enumerate(everyones) if resource.name in own}
+            if growing:
+                self._warned.add(resource.name)
+                rate, level = max(growing.values())
+                notices.warn(
+                    f"a leak of {resource.name} on {name_ranks(growing)}: {round(rate, 1):g}{resource.unit} more for "
+                    f"each of the last {len(self._history)} evaluations, now {level:.0f}{resource.unit}. {resource.cure}"
+                )
+
+    def _growth(self) -> dict[str, tuple[float, float]]:
+        """The rate and the level of each resource that grows, and has had no warning."""
+        return {
+            resource.name: (rate, levels[-1])
+            for resource, levels in zip(_RESOURCES, zip(*self._history, strict=True), strict=True)
+            if resource.name not in self._warned and (rate := steady_rate(levels, resource.least_rate))
+        }
+
+    def _measure(self) -> tuple[float, ...]:
+        # Freed memory that the allocator holds on to would look like growth.
+        _malloc_trim()(0)
+        process = psutil.Process()
+        groups = len(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else 0
+        gpu = torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
+        memory = process.memory_info()
+        # Pages of mapped files, such as a dataset's, are only a cache.
+        host = memory.rss - getattr(memory, "shared", 0)
+        return groups, process.num_threads(), process.num_fds(), host / _MEGABYTE, gpu / _MEGABYTE
+
+
+def steady_rate(levels: Sequence[float], least_rate: float) -> float:
+    """The growth for each level, or zero unless the floor rises in every block, and about as fast in the last.
+
+    Floors pass over spikes, such as a checkpoint in memory. Warm-up slows down, and a leak does not.
+    """
+    floors = [min(levels[start : start + _BLOCK_LENGTH]) for start in range(0, len(levels), _BLOCK_LENGTH)]
+    rates = [(later - earlier) / _BLOCK_LENGTH for earlier, later in pairwise(floors)]
+    return median(rates) if min(rates) >= max(least_rate, max(rates) / 2) else 0.0
+
+
+@cache
+def _malloc_trim() -> Callable[[int], object]:
+    return getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: None)

@@ -1,0 +1,115 @@
+"""report.html: one page, with no scripts, built from the run folder's files alone."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, Template
+
+from safedist._reporting import charts, run_files
+from safedist._reporting.charts import Chart, Series, draw, number
+from safedist._reporting.thumbnails import thumbnails
+from safedist._wording import printable
+
+_MOST_CHARTS = 12
+_MOST_CURVES = 8
+_MOST_SCORES = 1000
+_SPEED = {"samples_per_second": "Samples per second", "data_wait": "Time waiting for data, %"}
+
+
+def write_report(folder: Path) -> None:
+    series = _read_series(folder / run_files.LOG)
+    scores = run_files.read_json(folder / run_files.SCORES, dict)
+    scores = {name: score if isinstance(score, int | float) else None for name, score in scores.items()}
+    if "data_wait" in series:
+        series["data_wait"] = Series(series["data_wait"].steps, series["data_wait"].values * 100)
+    validation = {name.removeprefix("val/"): own for name, own in series.items() if name.startswith("val/")}
+    training = {name: own for name, own in series.items() if not name.startswith("val/")}
+    for name in ("epoch", "skipped", *_SPEED):
+        training.pop(name, None)
+    page = _template().render(
+        name=folder.resolve().name,
+        facts=_facts(series),
+        warnings=run_files.read_json(folder / run_files.WARNINGS, list),
+        score_groups=_grouped(dict(list(scores.items())[:_MOST_SCORES])),
+        scores_left_out=max(len(scores) - _MOST_SCORES, 0),
+        score_charts=_charts({name: own for name, own in validation.items() if len(own.steps) > 1}),
+        training_charts=_charts(training),
+        speed_charts=[draw(title, {title: series[name]}) for name, title in _SPEED.items() if name in series],
+        skipped_chart=_skipped_chart(series.get("skipped")),
+        gradients=run_files.read_json(folder / run_files.GRADIENTS, dict),
+        pictures=thumbnails(folder / run_files.SAMPLES),
+    )
+    run_files.write_whole(folder / run_files.REPORT, page)
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("safedist._reporting", ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters["number"] = number
+    return environment.get_template("report.html.jinja", globals={"frame": charts})
+
+
+def _read_series(path: Path) -> dict[str, Series]:
+    pairs: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for line, _ in run_files.read_log(path):
+        step = line.pop("step")
+        for name, value in line.items():
+            pairs[name].extend((step, value if isinstance(value, int | float) else np.nan))
+    return {name: Series(*np.array(numbers).reshape(-1, 2).T) for name, numbers in pairs.items()}
+
+
+def _facts(series: Mapping[str, Series]) -> dict[str, str]:
+    facts = {"steps": number(max((own.steps[-1] for own in series.values()), default=0))}
+    if "loss" in series:
+        facts["last loss"] = number(series["loss"].values[-1])
+    for name, label in (("samples_per_second", "samples per second"), ("data_wait", "of the time waiting for data")):
+        if name in series and len(values := series[name].values[np.isfinite(series[name].values)]):
+            middle = float(np.median(values))
+            facts[f"{label} (median)"] = f"{middle:.0f}%" if name == "data_wait" else number(middle)
+    if "skipped" in series:
+        facts["skipped updates"] = number(np.nansum(series["skipped"].values))
+    return facts
+
+
+def _grouped(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """`iou/road` and `iou/sky` under `iou`. Names with no slash are under the empty name, which comes first."""
+    groups: dict[str, dict[str, Any]] = {"": {}}
+    for name, value in values.items():
+        group, _, member = name.rpartition("/")
+        groups.setdefault(group, {})[member if group else name] = value
+    return groups
+
+
+def _charts(series: Mapping[str, Series]) -> list[Chart]:
+    """A chart for each plain name and each small group. Scores for many classes are left to the table."""
+    groups = _grouped(series)
+    wanted = [(name, {name: own}) for name, own in groups.pop("").items()]
+    for group, members in groups.items():
+        if len(members) <= _MOST_CURVES:
+            wanted.append((f"{group}/…", members))
+        elif not all(map(str.isdigit, members)) and group not in series and len(members) <= 2 * _MOST_CURVES:
+            wanted += [(f"{group}/{name}", {name: own}) for name, own in members.items()]
+        elif group == "loss":
+            wanted.append(("loss/…, the first terms", dict(list(members.items())[:_MOST_CURVES])))
+    wanted.sort(key=lambda chart: not chart[0].startswith("loss"))
+    return [
+        draw(title, curves, may_be_logarithmic=title.startswith(("loss", "grad_norm")))
+        for title, curves in wanted[:_MOST_CHARTS]
+    ]
+
+
+def _skipped_chart(skipped: Series | None) -> Chart | None:
+    if skipped is None or not np.nansum(skipped.values):
+        return None
+    return draw("Updates skipped so far", {"skipped": Series(skipped.steps, np.nancumsum(skipped.values))})

@@ -1,0 +1,86 @@
+"""All that a run tells its user: progress, logs, trackers and the report. Only rank 0 has one."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safedist._reporting import run_files
+from safedist._reporting.report import write_report
+from safedist._reporting.terminal import Terminal
+from safedist._reporting.trackers import Trackers
+from safedist._runtime import notices
+from safedist.config import TrainerConfig
+
+_MOST_WARNINGS = 200
+
+
+class Reporter:
+    def __init__(self, config: TrainerConfig, total_steps: int | None) -> None:
+        assert config.output_dir is not None
+        self._config, self._folder = config, Path(config.output_dir)
+        self._log = run_files.StepLog(self._folder / run_files.LOG)
+        self._terminal = Terminal(total_steps)
+        self._trackers = Trackers()
+        self._warnings: list[str] = []
+        self._has_failed_to_write = False
+
+    def start(self, step: int) -> None:
+        with self._writing(run_files.LOG):
+            self._log.rewind(step)
+            if step == 0:
+                for name in (run_files.SCORES, run_files.WARNINGS):
+                    (self._folder / name).unlink(missing_ok=True)
+        self._trackers.start(self._config, self._folder, step)
+        self._terminal.start(step)
+
+    def advance(self, step: int, epoch: int, loss: float | None) -> None:
+        self._terminal.advance(step, epoch, loss)
+
+    def record(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
+        with self._writing(run_files.LOG):
+            self._log.add(step, epoch, values)
+        self._trackers.log(step, values)
+        self._terminal.show(step, epoch, values)
+        # A job that is killed never closes its reporter.
+        if notices.unreported:
+            self._save_warnings()
+
+    def evaluated(self, scores: Mapping[str, float]) -> None:
+        with self._writing(run_files.SCORES) as path:
+            run_files.write_json(path, run_files.strict(scores))
+
+    def say(self, text: str) -> None:
+        self._terminal.say(text)
+
+    def gradient_map(self, table: Mapping[str, Any]) -> None:
+        with self._writing(run_files.GRADIENTS) as path:
+            run_files.write_json(path, table)
+
+    def close(self) -> None:
+        self._terminal.close()
+        self._trackers.finish()
+        self._save_warnings()
+        with self._writing(run_files.REPORT):
+            write_report(self._folder)
+
+    def _save_warnings(self) -> None:
+        while notices.unreported:
+            self._warnings.append(notices.unreported.popleft())
+        if self._warnings:
+            with self._writing(run_files.WARNINGS) as path:
+                everything = dict.fromkeys([*map(str, run_files.read_json(path, list)), *self._warnings])
+                run_files.write_json(path, list(everything)[:_MOST_WARNINGS])
+                self._warnings.clear()
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
+        try:
+            yield self._folder / name
+        except OSError as error:
+            if not self._has_failed_to_write:
+                self._has_failed_to_write = True
+                notices.warn(
+                    f"cannot write {self._folder / name}: {error.strerror or error}. "
+                    "The training goes on, but its logs will have a gap until that is mended."
+                )

@@ -1,0 +1,94 @@
+"""The run folder's logs and tables: their names, and how they are written and read."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+LOG = "metrics.jsonl"
+SCORES = "metrics.json"
+GRADIENTS = "gradients.json"
+WARNINGS = "warnings.json"
+REPORT = "report.html"
+SAMPLES = "samples"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, kind: type) -> Any:
+    """The file's dict or list, or an empty one if it is missing or damaged."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return kind()
+    return value if isinstance(value, kind) else kind()
+
+
+def strict(values: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def read_log(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole line of the log, with the offset of its end."""
+    if not path.is_file():
+        return
+    offset = 0
+    with path.open("rb") as file:
+        for text in file:
+            offset += len(text)
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            if text.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line, offset
+
+
+class StepLog:
+    """metrics.jsonl, which holds each step once, also after a resume."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._last: dict[str, Any] = {}
+        self._last_start = self._end = 0
+
+    def rewind(self, step: int) -> None:
+        """Drops the lines after the step. At step 0 nothing of an earlier run is kept."""
+        self._last, self._last_start, self._end = {}, 0, 0
+        for line, end in read_log(self._path):
+            if line["step"] > step or step == 0:
+                break
+            self._last, self._last_start, self._end = line, self._end, end
+        self._write_at(self._end, b"")
+
+    def add(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
+        is_repeat = self._last.get("step") == step
+        start = self._last_start if is_repeat else self._end
+        place = {"step": step, "epoch": epoch}
+        line = {**place, **(self._last if is_repeat else {}), **strict(values), **place}
+        text = json.dumps(line, allow_nan=False).encode() + b"\n"
+        # If the write fails, the next one covers what it left.
+        self._last, self._end = {}, start
+        self._write_at(start, text)
+        self._last, self._last_start, self._end = line, start, start + len(text)
+
+    def _write_at(self, offset: int, text: bytes) -> None:
+        with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(offset)
+            file.write(text)
+            file.truncate()

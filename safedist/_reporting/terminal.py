@@ -1,0 +1,88 @@
+"""Progress on stderr: a bar on a terminal, and plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from safedist._wording import printable
+
+_SECONDS_BETWEEN_FRAMES = 0.2
+_MOST_VALUES_IN_A_LINE = 16
+
+
+class Terminal:
+    def __init__(self, total_steps: int | None) -> None:
+        self._total_steps = total_steps
+        self._bar: Progress | None = None
+        self._latest: tuple[int, int, float | None] = (0, 0, None)
+        self._next_frame = 0.0
+
+    def start(self, step: int) -> None:
+        self._latest = (step, 0, None)
+        if not sys.stderr.isatty() or not (console := Console(stderr=True)).is_interactive:
+            return
+        # With no thread to redraw it, the bar holds no lock when a loader forks its workers.
+        self._bar = Progress(
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=console,
+            auto_refresh=False,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._bar.add_task("", total=self._total_steps, completed=step)
+        self._bar.start()
+        # A job that is killed could not show the cursor again.
+        console.show_cursor()
+
+    def advance(self, step: int, epoch: int, loss: float | None) -> None:
+        self._latest = (step, epoch, self._latest[2] if loss is None else loss)
+        if self._bar and time.monotonic() >= self._next_frame:
+            self._draw(self._bar)
+
+    def _draw(self, bar: Progress) -> None:
+        step, epoch, loss = self._latest
+        description = f"epoch {epoch}" + ("" if loss is None else f"  loss {loss:.4g}")
+        self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
+        with suppress(OSError):
+            bar.update(bar.task_ids[0], completed=step, description=description, refresh=True)
+
+    def show(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
+        place = f"step {step}{f'/{self._total_steps}' if self._total_steps else ''}  epoch {epoch}"
+        scores = {name: value for name, value in values.items() if name.startswith("val/")}
+        others = {name: value for name, value in values.items() if name not in scores and (name != "skipped" or value)}
+        for group in (scores,) if self._bar else (others, scores):
+            if group:
+                self.say(f"{place}  {_summary(group)}")
+
+    def say(self, text: str) -> None:
+        # A closed pipe or a full disk behind stderr must not end the training.
+        with suppress(OSError):
+            if self._bar:
+                self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+            else:
+                print(printable(text), file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if bar := self._bar:
+            self._bar = None
+            self._draw(bar)
+            with suppress(OSError):
+                bar.stop()
+
+
+def _summary(values: Mapping[str, float]) -> str:
+    # Scores for each class have longer paths than the overall ones, and are the first to go.
+    kept = set(sorted(values, key=lambda name: name.count("/"))[:_MOST_VALUES_IN_A_LINE])
+    words = [f"{' '.join(name.splitlines())} {_number(value)}" for name, value in values.items() if name in kept]
+    return "  ".join(words + [f"and {len(values) - len(kept)} more"] * (len(values) > len(kept)))
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
