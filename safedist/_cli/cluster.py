@@ -1,0 +1,74 @@
+"""Where the ranks meet: torchrun's flags for several machines, or a private port on this one."""
+
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+
+from safedist.errors import SafedistError
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nnodes: str = "1"
+    node_rank: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    local_addr: str | None = None
+    rdzv_backend: str | None = None
+    rdzv_endpoint: str | None = None
+    rdzv_id: str | None = None
+    rdzv_conf: str | None = None
+    max_restarts: int = 0
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", self.nnodes) or self._nodes[0] > self._nodes[-1]:
+            raise SafedistError(f"--nnodes must be a number of machines, or MIN:MAX, not {self.nnodes!r}.")
+        if self.rdzv_backend in (None, "static") and self._nodes[0] != self._nodes[-1]:
+            raise SafedistError(f"--nnodes {self.nnodes} needs --rdzv-backend c10d and --rdzv-endpoint HOST:PORT.")
+        if (self.node_rank or 0) >= self._nodes[-1]:
+            raise SafedistError(f"--node-rank is {self.node_rank}, but it counts from 0 and --nnodes is {self.nnodes}.")
+        if self.has_other_machines and not (self.master_addr or self.rdzv_endpoint or self.master_port):
+            raise SafedistError(
+                f"--nnodes {self.nnodes} needs a place to meet. Add --rdzv-backend c10d --rdzv-endpoint HOST:PORT, or "
+                "--master-addr HOST and each machine's --node-rank."
+            )
+
+    @property
+    def _nodes(self) -> list[int]:
+        return [int(number) for number in self.nnodes.split(":")]
+
+    @property
+    def has_other_machines(self) -> bool:
+        return self._nodes[-1] > 1
+
+    @property
+    def may_restart(self) -> bool:
+        return self.max_restarts > 0 or self._nodes[0] != self._nodes[-1]
+
+    @property
+    def address(self) -> str:
+        return self.rdzv_endpoint or f"{self.master_addr or _LOOPBACK}:{self.master_port or 29500}"
+
+    @contextmanager
+    def torchrun_flags(self) -> Iterator[list[str]]:
+        """The flags, valid while the context is open. A job on one machine cannot be reached from another."""
+        if self.has_other_machines:
+            # The agents' store outlives a restart. This gives each attempt a new one.
+            os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+            given = {name.replace("_", "-"): value for name, value in asdict(self).items() if value is not None}
+            yield [f"--{name}={value}" for name, value in given.items()]
+            return
+        from torch.distributed import TCPStore
+
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", socket.if_indextoname(1))
+        # torchrun's own store would listen on every interface. It shares this one, which already holds its port.
+        listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
+        port = listener.getsockname()[1]
+        store = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+        yield [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}", f"--max-restarts={self.max_restarts}"]

@@ -1,0 +1,179 @@
+"""The `safedist` command. Nothing here imports torch, so that help and mistakes in a recipe come at once."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from safedist._cli import launcher
+from safedist._cli.cluster import Cluster
+from safedist._cli.overrides import OVERRIDE
+from safedist._cli.recipe import Recipe, load_recipe
+from safedist._cli.references import escaped
+from safedist._cli.saving import load_run
+from safedist._cli.shipped import description, shipped_recipes
+from safedist._cli.worker import Job
+from safedist._wording import printable, suggestion
+from safedist.errors import SafedistError
+
+app = typer.Typer(
+    help="Data-parallel PyTorch training: N processes give the result of one, or the job stops and names the cause.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _torchrun_flag(name: str, about: str, **limits: Any) -> Any:
+    return typer.Option(f"--{name}", help=about, rich_help_panel="Several machines, as in torchrun", **limits)
+
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a name from `safedist recipes`.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as run.max_steps=100.")]
+Nproc = Annotated[
+    int | None, typer.Option("--nproc", min=1, help="Processes on this machine. Default: one for each GPU, else 1.")
+]
+Checkpoint = Annotated[str | None, typer.Option(metavar="best|PATH", help="Default: the last weights.")]
+
+
+def _spelling(flag: str) -> str:
+    """torchrun's spellings: underscores, and its own name for --nproc."""
+    return flag.replace("_", "-").replace("nproc-per-node", "nproc")
+
+
+@app.command(context_settings={"token_normalize_func": _spelling})
+def launch(
+    target: Annotated[str, typer.Argument(metavar="RECIPE|SCRIPT.py", help="A YAML file, a shipped name or a script.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, or after -- a script's arguments.")
+    ] = None,
+    nproc: Nproc = None,
+    resume: Annotated[str | None, typer.Option(metavar="auto|PATH", help="auto: the newest in run.output_dir.")] = None,
+    nnodes: Annotated[str, _torchrun_flag("nnodes", "The number of machines, or MIN:MAX.")] = "1",
+    rdzv_backend: Annotated[
+        str | None, _torchrun_flag("rdzv-backend", "c10d allows restarts. Default: static.")
+    ] = None,
+    rdzv_endpoint: Annotated[str | None, _torchrun_flag("rdzv-endpoint", "HOST:PORT, where the machines meet.")] = None,
+    rdzv_id: Annotated[str | None, _torchrun_flag("rdzv-id", "The job's name, equal on all machines.")] = None,
+    rdzv_conf: Annotated[str | None, _torchrun_flag("rdzv-conf", "Such as join_timeout=900.")] = None,
+    node_rank: Annotated[int | None, _torchrun_flag("node-rank", "This machine's number (static).", min=0)] = None,
+    master_addr: Annotated[str | None, _torchrun_flag("master-addr", "The address of machine 0 (static).")] = None,
+    master_port: Annotated[int | None, _torchrun_flag("master-port", "Its port (static).", min=1, max=65535)] = None,
+    local_addr: Annotated[str | None, _torchrun_flag("local-addr", "How the others reach this machine.")] = None,
+    max_restarts: Annotated[int, _torchrun_flag("max-restarts", "Restarts after a failure.", min=0)] = 0,
+    standalone: Annotated[bool, typer.Option("--standalone", hidden=True)] = False,
+) -> None:
+    """Train a recipe, or run a script, on one process or several."""
+    cluster = Cluster(
+        nnodes,
+        node_rank,
+        master_addr,
+        master_port,
+        local_addr,
+        rdzv_backend,
+        rdzv_endpoint,
+        rdzv_id,
+        rdzv_conf,
+        max_restarts,
+    )
+    if target.endswith(".py"):
+        if not os.path.isfile(target):
+            raise SafedistError(f"there is no script {target}.")
+        if resume:
+            raise SafedistError('--resume is for recipes. In a script, call trainer.fit(resume="auto").')
+        launcher.launch(Job("script", (target, *(arguments or []))), launcher.count_processes(nproc), cluster)
+        return
+    recipe = load_recipe(target, arguments or [])
+    if cluster.may_restart:
+        if resume not in (None, "auto") or not recipe.values["run"].get("output_dir"):
+            raise SafedistError(
+                "a restart resumes from the newest checkpoint in run.output_dir. Set run.output_dir, and give no "
+                "--resume PATH; run.init_from=PATH starts from other weights."
+            )
+        resume = "auto"
+    launcher.launch(Job("train", (recipe, resume)), _processes(nproc, recipe), cluster)
+
+
+@app.command()
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Show which loss trains which module, without training. Exits with 1 on a finding."""
+    launcher.launch(Job("check", (load_recipe(recipe, overrides or []), as_json)))
+
+
+@app.command()
+def verify(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    nproc: Annotated[int | None, typer.Option(min=2, help="Default: one for each GPU, and at least 2.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="The steps to compare.")] = 3,
+) -> None:
+    """Compare one process with several, in float64. Exits with 1 where they differ."""
+    loaded = load_recipe(recipe, overrides or [])
+    processes = _processes(nproc, loaded, least=2)
+    with tempfile.TemporaryDirectory(prefix="safedist-verify-") as name:
+        folder, verdict_file = Path(name), Path(name, "verdict.json")
+        loaded.values["run"] |= {"output_dir": escaped(name), "precision": "fp32", "compile": False, "trackers": []}
+        launcher.launch(Job("record", (loaded, folder, steps)))
+        launcher.launch(Job("compare", (loaded, folder, steps, verdict_file)), processes)
+        verdict = json.loads(verdict_file.read_text())
+    print(printable(verdict["text"]))
+    raise typer.Exit(0 if verdict["same"] else 1)
+
+
+@app.command("eval")
+def evaluate(run: Run, overrides: Overrides = None, nproc: Nproc = None, checkpoint: Checkpoint = None) -> None:
+    """Score a run, and print the metrics as one line of JSON."""
+    recipe = load_run(run, overrides or [])
+    launcher.launch(Job("evaluate", (recipe, run, checkpoint)), _processes(nproc, recipe))
+
+
+@app.command()
+def predict(
+    run: Run,
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files or folders, and any KEY=VALUE.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")],
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Apply a run's model to new files."""
+    overrides = [text for text in inputs if OVERRIDE.fullmatch(text) and not os.path.exists(text)]
+    recipe, paths = load_run(run, overrides), [Path(text) for text in inputs if text not in overrides]
+    if not paths:
+        raise SafedistError("there is nothing to predict. Give a file or a folder after RUN.")
+    for path in paths:
+        if not os.path.exists(path):
+            raise SafedistError(f"there is no file or folder {path}.")
+    launcher.launch(Job("predict", (recipe, run, checkpoint, paths, out)))
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
+    """List the shipped recipes, or print one."""
+    shipped = shipped_recipes()
+    if name is None:
+        for each, path in shipped.items():
+            print(f"{each:{max(map(len, shipped))}}  {description(path)}")
+    elif found := shipped.get(name.removesuffix(".yaml")):
+        print(found.read_text(encoding="utf-8"), end="")
+    else:
+        raise SafedistError(f"there is no shipped recipe {name}. {suggestion(name, shipped)}")
+
+
+def _processes(nproc: int | None, recipe: Recipe, least: int = 1) -> int:
+    return launcher.count_processes(nproc, recipe.values["run"].get("device", "auto"), least)
+
+
+def main() -> None:
+    try:
+        app(prog_name="safedist")
+    except SafedistError as error:
+        sys.exit(f"SafedistError: {printable(str(error))}")

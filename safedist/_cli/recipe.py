@@ -1,0 +1,121 @@
+"""Finding a recipe, and merging it with those that it extends and with the command line. No code runs here."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from safedist._cli.overrides import Override, apply_override, parse_override
+from safedist._cli.parsing import read_yaml
+from safedist._cli.shipped import shipped_recipes
+from safedist._cli.tree import TARGET, dotted, merged, nearest_key, walk
+from safedist._wording import suggestion
+from safedist.config import TrainerConfig
+from safedist.errors import SafedistError
+
+SECTIONS = ("trainer", "data", "model", "optimizer", "scheduler", "metrics", "run")
+RUN_KEYS = [field.name for field in fields(TrainerConfig)]
+MOST_EXTENDS = 32
+_KEYS = (*SECTIONS, "extends", "import_paths", "follows")
+_STEPS_DEPEND_ON = ("data", "run.max_steps", "run.max_epochs", "run.accumulation_steps")
+
+
+@dataclass
+class Recipe:
+    values: dict[str, Any]
+    import_paths: list[str]
+    # What was typed for each key on the command line, for a parameter that wants `1.10` or `no` as text.
+    typed: dict[str, str]
+
+
+def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    changes = [parse_override(argument) for argument in overrides]
+    values, import_paths = _read(_find(str(name_or_path), Path(), "there is no recipe"), [])
+    _follow_again(values, changes)
+    # A new _target_ empties its node, and must not take the other overrides with it.
+    for change in sorted(changes, key=lambda change: change.key[-1] != TARGET):
+        if change.key[0] not in SECTIONS:
+            raise SafedistError(f"{dotted(change.key)} is not a key. {_nearest(dotted(change.key), values)}")
+        apply_override(values, change.key, change.value)
+    _check_sections(values)
+    typed = {dotted(change.key): change.text for change in changes}
+    return Recipe(values, list(dict.fromkeys([*import_paths, os.getcwd()])), typed)
+
+
+def _find(name: str, folder: Path, complaint: str, child: Path | None = None) -> Path:
+    path, shipped = folder / os.path.expanduser(name), shipped_recipes().get(name.removesuffix(".yaml"))
+    # The user's own demo.yaml may extend the shipped one.
+    if os.path.exists(path) and not os.path.isdir(path) and not (shipped and child and path.samefile(child)):
+        return path
+    if shipped:
+        return shipped
+    nearby = [str(Path(name).parent / file.name) for file in path.parent.glob("*.y*ml")]
+    if os.path.isfile(path / "recipe.yaml"):
+        raise SafedistError(f"{complaint} {name}: that is a run folder. Did you mean {Path(name, 'recipe.yaml')}?")
+    raise SafedistError(f"{complaint} {name}. {suggestion(name, [*nearby, *shipped_recipes()])}")
+
+
+def _read(path: Path, children: list[Path]) -> tuple[dict[str, Any], list[str]]:
+    """The recipe's values over those of its ancestors, and the folders that their modules may be in."""
+    chain = [*children, path]
+    if any(path.samefile(child) for child in children):
+        raise SafedistError(f"extends goes in a loop: {' -> '.join(map(str, chain))}. Remove one of them.")
+    if len(children) > MOST_EXTENDS:
+        raise SafedistError(f"{chain[0]} has a chain of more than {MOST_EXTENDS} extends, the limit of a recipe.")
+    values = read_yaml(path)
+    if not isinstance(values, dict):
+        raise SafedistError(f"{path} is not a recipe: it has no keys. `safedist recipes reid/small` prints one.")
+    for name in values:
+        if name not in _KEYS:
+            raise SafedistError(f"{path}: {name} is not a key. {_nearest(str(name), values)}")
+    if isinstance(values.get("trainer"), str):
+        values["trainer"] = {TARGET: values["trainer"]}
+    if values.get("run") is None:
+        values["run"] = {}
+
+    parent, listed = values.pop("extends", None), values.pop("import_paths", None) or []
+    if not isinstance(listed, list) or not all(isinstance(folder, str) for folder in listed):
+        raise SafedistError(f"{path}: import_paths must be a list of folders, not {listed!r}.")
+    folders = [] if path in shipped_recipes().values() else [os.path.abspath(path.parent / f) for f in ["", *listed]]
+    if parent is None:
+        return values, folders
+    if not isinstance(parent, str):
+        raise SafedistError(f"{path}: extends must be one shipped name or path, not {parent!r}.")
+    base, base_folders = _read(_find(parent, path.parent, f"{path} extends a recipe that is not there:", path), chain)
+    base.pop("follows", None)
+    return merged(base, values), folders + base_folders
+
+
+def _follow_again(values: dict[str, Any], changes: list[Override]) -> None:
+    """A saved recipe holds values in place of references. One whose source is overridden is a reference again."""
+    follows = values.pop("follows", None) or {}
+    if not isinstance(follows, dict):
+        raise SafedistError(f"follows must map keys to the keys that they follow, not {follows!r}.")
+    changed = [f"{dotted(change.key)}." for change in changes]
+    for key, source in follows.items():
+        sources = [f"{name}." for name in (_STEPS_DEPEND_ON if str(source).startswith("steps:") else [source])]
+        if any(one.startswith(other) or other.startswith(one) for one in sources for other in changed):
+            apply_override(values, tuple(str(key).split(".")), f"${{{source}}}")
+
+
+def _nearest(key: str, values: dict[str, Any]) -> str:
+    known = [*(dotted(inner) for inner, _ in walk(values) if len(inner) > 1), *(f"run.{name}" for name in RUN_KEYS)]
+    if same_name := [name for name in known if name.endswith(f".{key}")]:
+        return f"Did you mean {same_name[0]}?"
+    if "." in key:
+        section, _, rest = key.partition(".")
+        return suggestion(key, [f"{name}.{rest}" for name in SECTIONS if section[:2] == name[:2]] or SECTIONS)
+    return suggestion(key, [*SECTIONS, "extends"])
+
+
+def _check_sections(values: dict[str, Any]) -> None:
+    for name in SECTIONS:
+        section = values.get(name)
+        if section is None and name not in ("scheduler", "metrics"):
+            raise SafedistError(f"the recipe has no {name}. Add it, or extend a recipe that has one.")
+        if section is not None and not isinstance(section, dict):
+            raise SafedistError(f"{name} must hold keys and values, not {section!r}.")
+    for name in values["run"]:
+        if name not in RUN_KEYS:
+            raise SafedistError(f"run.{name} is not a key. {nearest_key(('run', name), RUN_KEYS)}")

@@ -1,0 +1,57 @@
+"""Nested mappings and lists, as a recipe holds them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from safedist._wording import suggestion
+
+TARGET = "_target_"
+MISSING = "???"
+Key = tuple[str | int, ...]
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def nearest_key(key: Key, choices: Iterable[str]) -> str:
+    """A suggestion for the key's last part. The shared start is left out of the match, or all keys would look alike."""
+    return suggestion(str(key[-1]), choices).replace("Did you mean ", f"Did you mean {dotted(key[:-1])}.")
+
+
+def is_node(value: Any) -> bool:
+    return isinstance(value, dict) and TARGET in value
+
+
+def is_plain(value: Any) -> bool:
+    """Whether YAML can hold the value."""
+    if type(value) is dict:
+        return all(type(name) in (str, int) and is_plain(item) for name, item in value.items())
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The value and all that it holds, outermost first."""
+    yield key, value
+    if type(value) in (dict, list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(item, (*key, name))
+
+
+def map_leaves(function: Callable[[Key, Any], Any], value: Any, key: Key = ()) -> Any:
+    if isinstance(value, dict):
+        return {name: map_leaves(function, item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_leaves(function, item, (*key, index)) for index, item in enumerate(value)]
+    return function(key, value)
+
+
+def merged(base: Any, changes: Any) -> Any:
+    """Mappings merge key by key. A node with another `_target_` is replaced, since its keys were for the old one."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    if TARGET in changes and changes[TARGET] != base.get(TARGET):
+        return changes
+    return base | {name: merged(base.get(name), value) for name, value in changes.items()}

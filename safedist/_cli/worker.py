@@ -1,0 +1,67 @@
+"""One rank of a launch: runs its job, and ends with a status and at most one report."""
+
+import os
+import pickle
+import runpy
+import signal
+import sys
+import warnings
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safedist._runtime.activity import now
+from safedist._runtime.failures import exit_now, report_error
+from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS, exit_with_parent
+from safedist.errors import SafedistWarning
+
+
+class Job(NamedTuple):
+    """A function of jobs.py and its arguments, or `script` with a file and its own."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+
+def perform(job: Job) -> None:
+    _show_warnings_plainly()
+    now.rank = int(os.environ.get("RANK", 0))
+    try:
+        if job.name == "script":
+            _run_script(*job.arguments)
+        else:
+            getattr(import_module("safedist._cli.jobs"), job.name)(*job.arguments)
+    except KeyboardInterrupt:
+        raise SystemExit(INTERRUPTED_STATUS) from None
+    except Exception as error:
+        report_error(error)
+        exit_now(1)
+
+
+def _run_script(script: str, *arguments: str) -> None:
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    runpy.run_path(os.path.abspath(script), run_name="__main__")
+
+
+def _show_warnings_plainly() -> None:
+    standard = warnings.formatwarning
+
+    def plain(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+        if issubclass(category, SafedistWarning):
+            return f"SafedistWarning: {message}\n"
+        return standard(message, category, *place, **more)
+
+    warnings.formatwarning = plain
+
+
+def exit_on_signals() -> None:
+    """Outside `fit` there is nothing to save. `fit` has handlers of its own."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: exit_now(INTERRUPTED_STATUS))
+
+
+if __name__ == "__main__":
+    launcher, job_file = sys.argv[1:]
+    exit_with_parent(int(launcher))
+    perform(Job(*pickle.loads(Path(job_file).read_bytes())))
