@@ -82,6 +82,8 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         refuse("a number above zero")
     if name in ("output_dir", "init_from") and not (isinstance(value, str | os.PathLike) and value):
         refuse("a path")
+    if name in ("output_dir", "init_from") and str(value).startswith("~"):
+        return os.path.expanduser(value)
     if name == "monitor" and not isinstance(value, str):
         refuse("a key of the evaluation")
     if name == "compile" and not isinstance(value, bool):

@@ -82,7 +82,9 @@ class IndexedParts:
             _fetches_batches_only=getattr(type(dataset), "__getitem__", Dataset.__getitem__) is Dataset.__getitem__,
         )
         self._orders = _Orders()
-        self._parts = loader_like(loader, part_loader, sampler=self._orders, persistent_workers=loader.persistent_workers)
+        self._parts = loader_like(
+            loader, part_loader, sampler=self._orders, persistent_workers=loader.persistent_workers
+        )
 
     def read(self, epoch: int, skip: int) -> Iterator[Part]:
         if self._may_keep_state():

@@ -4,6 +4,7 @@ Each collective takes a token from the one before it and hands one on. Starting 
 them all, also on a rank whose loss does not.
 """
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,7 +26,8 @@ class Tape:
     rehearsal: bool = False
     """A pass whose effects are undone: the dry run, or a counting pass."""
     evaluating: bool = False
-    communicated: bool = False
+    signature: int = 0
+    """A checksum of the collectives so far, or zero if there were none."""
     token: torch.Tensor | None = None
     results: dict[str, list[tuple[torch.Tensor, Any]]] = field(default_factory=dict)
 
@@ -47,7 +49,7 @@ class Tape:
     def once(self, label: str, local: torch.Tensor, exchange: Callable[[], Any]) -> Any:
         """The exchange's result. Activation checkpointing gets it from memory, since ranks replay at different times."""
         if not is_replaying():
-            self.communicated = True
+            self.signature = zlib.crc32(label.encode(), self.signature) or 1
             result = exchange()
             self.results.setdefault(label, []).append((local.detach().clone(), result))
             return result
@@ -74,9 +76,13 @@ def current_tape() -> Tape:
     return _tapes[-1] if _tapes else Tape()
 
 
+def is_training() -> bool:
+    return bool(_tapes) and not _tapes[-1].evaluating
+
+
 def graph_may_communicate() -> bool:
     """Whether backward may issue collectives. The answer is the same on every rank."""
-    return any(tape.communicated for tape in _tapes)
+    return any(tape.signature for tape in _tapes)
 
 
 @contextmanager

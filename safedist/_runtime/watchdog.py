@@ -87,7 +87,9 @@ class Watchdog:
                 self._waited += min(moment - before, 2.0)
             before = moment
             if self._waited > self.timeout_seconds + _SECONDS_WITHOUT_STORE:
-                self._end(f"{self._headline()}\nThe other ranks cannot be reached. Rank {self._rank} is {self._place()}")
+                self._end(
+                    f"{self._headline()}\nThe other ranks cannot be reached. Rank {self._rank} is {self._place()}"
+                )
 
     def _keep_in_touch(self) -> None:
         # Once the store's host has gone there is nobody to talk to, and the clock goes on alone.

@@ -81,7 +81,9 @@ def join(device: torch.device, timeout_seconds: float) -> None:
         now.rank = int(os.environ.get("RANK", 0))
         store, own_rank, ranks = meet(timeout_seconds)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=own_rank, world_size=ranks, timeout=_outlast(timeout_seconds))
+        dist.init_process_group(
+            backend, store=store, rank=own_rank, world_size=ranks, timeout=_outlast(timeout_seconds)
+        )
         atexit.register(_leave)
     now.rank = rank()
     report_uncaught_errors()

@@ -1,0 +1,298 @@
+"""The class that users subclass, and its loop."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from safedist._checkpoint.keeper import Keeper
+from safedist._checkpoint.progress import Progress
+from safedist._checkpoint.resuming import load_run
+from safedist._checkpoint.state import TrainingState
+from safedist._data.feed import Feed
+from safedist._diagnosis.drift import STEPS_BETWEEN_CHECKS, refuse_drift
+from safedist._diagnosis.gradient_map import GradientMap
+from safedist._diagnosis.leaks import LeakWatch
+from safedist._evaluation.evaluator import Evaluator
+from safedist._evaluation.model_state import eval_mode
+from safedist._gradients.optimizers import Optimizers
+from safedist._gradients.window import autocast
+from safedist._reporting.journal import Journal
+from safedist._runtime import world
+from safedist._runtime.activity import now, phase
+from safedist._runtime.communication import barrier
+from safedist._runtime.notices import warn
+from safedist._runtime.randomness import derive_seed, seed_streams
+from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, signals_noted
+from safedist._setup import align_ranks, join_ranks, planned_steps
+from safedist._stepping import Stepper
+from safedist.config import TrainerConfig
+from safedist.errors import SafedistError
+
+__all__ = ["SafeTrainer"]
+
+
+class SafeTrainer:
+    """Trains `model` on any number of processes, with the result of one.
+
+    Override `compute_loss`, and `eval_step` to evaluate. The loaders are those that one process would use, and their
+    batch sizes are global. `optimizer` and `scheduler` may each be a mapping from names.
+    """
+
+    _recipe_text: str | None = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Mapping[str, Optimizer],
+        train_loader: Iterable[Any],
+        config: TrainerConfig,
+        *,
+        scheduler: Any = None,
+        val_loader: Iterable[Any] | None = None,
+        metrics: Any = None,
+    ) -> None:
+        self.train_loader, self.val_loader = train_loader, val_loader
+        # Two underscores keep these clear of whatever a subclass names its own attributes.
+        self.__has_own_folder = getattr(config, "output_dir", None) is not None
+        config, device = join_ranks(config)
+        optimizers = Optimizers(optimizer, scheduler, config)
+        feed = Feed("train_loader", train_loader, config.seed, device, training=True)
+        self.__val_feed = (
+            None if val_loader is None else Feed("val_loader", val_loader, config.seed, device, training=False)
+        )
+        align_ranks(model, optimizers, [feed, *filter(None, [self.__val_feed])], config, device)
+        self.__progress = Progress()
+        self.__state = TrainingState(
+            config, device, model, optimizers, feed, self.__progress, {}, self.state_dict, self.load_state_dict
+        )
+        self.__journal = Journal()
+        self.__stepper = Stepper(self.__state, self.__journal)
+        self.__keeper = Keeper(self.__state, Path(config.output_dir or ""))
+        self.__evaluator = Evaluator(model, metrics, device)
+        self.__leaks = LeakWatch(device)
+        seed_streams(derive_seed(config.seed, "rank", self.rank), device)
+
+    # What a subclass overrides.
+
+    def compute_loss(self, batch: Any) -> Any:
+        """A term, or a mapping from names to terms. A term is a `Mean`, or the mean over this rank's samples."""
+        raise SafedistError(f"{type(self).__name__} has no loss. Override compute_loss(self, batch).")
+
+    def eval_step(self, batch: Any) -> None:
+        """Updates `self.metrics`, without communicating."""
+        raise SafedistError(f"{type(self).__name__} has a val_loader, but no eval_step(self, batch). Override it.")
+
+    def predict(self, inputs: list[Path], out: Path) -> None:
+        """What `safedist predict` calls, in eval mode and without gradients."""
+        raise SafedistError(f"{type(self).__name__} cannot predict. Override predict(self, inputs, out).")
+
+    def train_step(self, batches: list[Any]) -> Any:
+        """One step, on this rank's part of `accumulation_steps` batches."""
+        self.optimize(self.compute_loss, batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The subclass's own state, for checkpoints."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` returned."""
+
+    # What a program calls.
+
+    def fit(self, resume: str | Path | None = None) -> dict[str, float]:
+        """Trains, and returns the last evaluation. `resume` is a checkpoint's path, or "auto" for the newest."""
+        with self.__running(resume):
+            progress, moved = self.__progress, False
+            try:
+                while progress.unsettled or not progress.is_finished(self.config):
+                    if not progress.unsettled:
+                        self.__take_step()
+                    self.__settle_step()
+                    moved = True
+            except Interrupted:
+                self.__save_and_exit()
+            if not moved and self.__val_feed and progress.scored_step != progress.step:
+                self.__score()
+            refuse_drift(self.model)
+            self.__keeper.finish(with_checkpoint=moved)
+        return dict(progress.scores)
+
+    def evaluate(self) -> dict[str, float]:
+        """The metrics over the validation set, equal on every rank. Every rank must call it."""
+        if self.__val_feed is None:
+            raise SafedistError("there is nothing to evaluate on. Give the trainer a val_loader.")
+        # A signal may cut in only where no code of the user's is left half done.
+        may_abort = not self.__stepper.is_stepping and not self.__overrides("evaluate")
+        requests = self.__stepper.requests
+        scores = self.__evaluator.run(self.__val_feed, self.__eval_batch, lambda: may_abort and requests.interrupt)
+        self.__leaks.observe()
+        return scores
+
+    def optimize(
+        self,
+        loss_fn: Callable[[Any], Any],
+        batches: Iterable[Any],
+        *,
+        optimizer: str | None = None,
+        combine: Callable[[Tensor], Tensor] | None = None,
+    ) -> bool:
+        """One update of the named optimizer, or of all. Returns whether it was applied.
+
+        `combine` maps a matrix, with a row for the gradient of each top-level key of the losses, to a vector.
+        """
+        return self.__stepper.optimize(loss_fn, batches, optimizer, combine)
+
+    def check(self) -> GradientMap:
+        """Which loss term trains which module, found on the next batch with no side effect. Print the result."""
+        progress = self.__progress
+        place = (progress.epoch + 1, 0) if progress.epoch_is_over else (progress.epoch, progress.position)
+        parts = self.__state.feed.peek(*place, self.config.accumulation_steps)
+        return self.__stepper.check(self.train_step, parts, is_custom=self.__overrides("train_step"))
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Records a number for the next line of the log, averaged over the ranks that gave one."""
+        if not self.__stepper.is_rehearsing:
+            self.__journal.log(name, value)
+
+    def stop(self) -> None:
+        """From any rank: all stop after this step."""
+        if not self.__stepper.is_rehearsing:
+            self.__stepper.requests.stop = True
+
+    @property
+    def model(self) -> Any:
+        """The user's own module, never a wrapper."""
+        return self.__state.model
+
+    @property
+    def optimizers(self) -> Mapping[str, Optimizer]:
+        """By name. An optimizer that was given by itself is named "default"."""
+        return self.__state.optimizers.by_name
+
+    @property
+    def metrics(self) -> Any:
+        return self.__evaluator.metrics
+
+    @property
+    def config(self) -> TrainerConfig:
+        return self.__state.config
+
+    @property
+    def device(self) -> torch.device:
+        return self.__state.device
+
+    @property
+    def rank(self) -> int:
+        return world.rank()
+
+    @property
+    def world_size(self) -> int:
+        return world.size()
+
+    @property
+    def epoch(self) -> int:
+        return self.__progress.epoch
+
+    @property
+    def step(self) -> int:
+        """The number of finished `train_step` calls, skipped updates included."""
+        return self.__progress.step
+
+    # The parts of `fit`.
+
+    @contextmanager
+    def __running(self, resume: str | Path | None) -> Iterator[None]:
+        config, feed = self.config, self.__state.feed
+        if resume == "auto" and not self.__has_own_folder:
+            raise SafedistError("resume='auto' needs to know where to look. Set output_dir (run.output_dir).")
+        if config.monitor and not self.__val_feed:
+            raise SafedistError(f"monitor is {config.monitor!r}, but nothing is evaluated. Give a val_loader.")
+        if self.__val_feed and not self.__overrides("eval_step") and not self.__overrides("evaluate"):
+            self.eval_step(None)
+        self.__progress.stop_requested = False
+        with phase("in fit"), signals_noted(self.__stepper.requests), closing(feed):
+            barrier("fit")
+            with self.__keeper.opened(resume, self._recipe_text):
+                now.step = self.step
+                with self.__journal.opened(config, self.step, planned_steps(config, feed)):
+                    self.__journal.say(f"{'resuming' if self.step else 'training'} in {config.output_dir}")
+                    if not any(module.training for module in self.model.modules()):
+                        warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
+                    yield
+        self.__stepper.requests.stop = False
+
+    def __take_step(self) -> None:
+        progress, started = self.__progress, time.perf_counter()
+        parts = self.__state.feed.take(progress.epoch, progress.position, self.config.accumulation_steps)
+        waited = time.perf_counter() - started
+        requests = self.__stepper.step(self.train_step, parts, is_custom=self.__overrides("train_step"))
+        progress.count_step(len(parts), parts[-1].is_last)
+        now.step, progress.stop_requested = progress.step, requests.stop
+        self.__journal.note_step(progress.step, progress.epoch, sum(part.total for part in parts), waited)
+        self.__keeper.report_failure()
+        if progress.step % STEPS_BETWEEN_CHECKS == 0:
+            refuse_drift(self.model)
+        if progress.step % self.config.log_every == 0 or progress.is_finished(self.config):
+            self.__write_line(None)
+        if requests.interrupt:
+            raise Interrupted
+
+    def __settle_step(self) -> None:
+        """Evaluates, ends the epoch and saves, as far as each is due."""
+        progress, config, optimizers = self.__progress, self.config, self.__state.optimizers
+        is_best = False
+        if self.__val_feed and progress.is_due(config.eval_every):
+            self.__score()
+            if (score := progress.monitored(config)) is not None:
+                is_best = progress.judge(score, config.monitor_mode)
+                optimizers.follow_score(score)
+        elif self.__val_feed and progress.is_finished(config):
+            # Off the schedule, so it counts towards nothing: a run that is extended must equal an unbroken one.
+            self.__score()
+        should_save = is_best or progress.is_due(config.checkpoint_every)
+        if progress.epoch_is_over:
+            optimizers.end_epoch()
+        progress.settle()
+        if should_save and not progress.is_finished(config):
+            self.__keeper.save()
+
+    def __score(self) -> None:
+        progress = self.__progress
+        with self.__journal.clock_stopped():
+            progress.scores, progress.scored_step = dict(self.evaluate()), progress.step
+        self.__write_line(progress.scores)
+        progress.stop_requested |= self.__stepper.agree().stop
+
+    def __write_line(self, scores: Mapping[str, float] | None) -> None:
+        self.__journal.write_line(self.step, self.epoch, self.__state.optimizers.learning_rates(), scores)
+
+    def __save_and_exit(self) -> NoReturn:
+        self.__keeper.finish(with_checkpoint=True)
+        self.__journal.say(f"interrupted: saved step {self.step} in {self.config.output_dir}; resume to go on")
+        raise SystemExit(INTERRUPTED_STATUS) from None
+
+    def __eval_batch(self, batch: Any) -> None:
+        with autocast(self.device, self.config.precision):
+            self.eval_step(batch)
+
+    def __overrides(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(SafeTrainer, name)
+
+    # For the command line.
+
+    def _load_run(self, run: Path, checkpoint: str | None) -> None:
+        load_run(self.__state, run, checkpoint)
+
+    def _predict_into(self, inputs: list[Path], out: Path) -> None:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
+        with eval_mode(self.model), torch.no_grad():
+            self.predict(inputs, out)
