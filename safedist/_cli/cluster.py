@@ -5,7 +5,9 @@ import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+
+import psutil
 
 from safedist.errors import SafedistError
 
@@ -54,14 +56,28 @@ class Cluster:
     def address(self) -> str:
         return self.rdzv_endpoint or f"{self.master_addr or _LOOPBACK}:{self.master_port or 29500}"
 
+    def _with_own_address(self) -> "Cluster":
+        """Uses the network that leads to the meeting place. torch goes by the host name, which often means loopback."""
+        host, _, port = self.address.partition(":")
+        own = _address_towards(self.local_addr or host)
+        if own is None:
+            return self
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == own for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        settings = [self.rdzv_conf] if self.rdzv_conf else []
+        if self.rdzv_backend == "c10d" and "is_host" not in str(self.rdzv_conf) and _can_host(host, port or "29400"):
+            settings.append("is_host=true")
+        return replace(self, local_addr=self.local_addr or own, rdzv_conf=",".join(settings) or None)
+
     @contextmanager
     def torchrun_flags(self) -> Iterator[list[str]]:
         """The flags, valid while the context is open. A job on one machine cannot be reached from another."""
         if self.has_other_machines:
             # The agents' store outlives a restart. This gives each attempt a new one.
             os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-            given = {name.replace("_", "-"): value for name, value in asdict(self).items() if value is not None}
-            yield [f"--{name}={value}" for name, value in given.items()]
+            given = asdict(self._with_own_address())
+            yield [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
             return
         from torch.distributed import TCPStore
 
@@ -72,3 +88,26 @@ class Cluster:
         port = listener.getsockname()[1]
         store = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
         yield [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}", f"--max-restarts={self.max_restarts}"]
+
+
+def _address_towards(host: str) -> str | None:
+    """This machine's IPv4 address on the way to the host, if other machines can use it too."""
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            # This only looks up the route. Nothing is sent.
+            probe.connect((host, 9))
+            own = probe.getsockname()[0]
+    except OSError:
+        return None
+    return None if own.startswith("127.") and host not in ("localhost", _LOOPBACK) else own
+
+
+def _can_host(host: str, port: str) -> bool:
+    # On loopback all launchers could, and torch settles which does.
+    if host in ("localhost", _LOOPBACK):
+        return False
+    try:
+        socket.create_server((host, int(port))).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True

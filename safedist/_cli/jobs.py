@@ -45,7 +45,7 @@ def _predict_samples(trainer: Any, samples: Any) -> None:
         return
     folder = Path(trainer.config.output_dir)
     try:
-        trainer._predict([Path(path) for path in samples], folder / "samples")
+        trainer._predict_into([Path(path) for path in samples], folder / "samples")
         write_report(folder)
     except Exception as error:
         notices.warn(f"the run is saved, but its report has no sample predictions: {type(error).__name__}: {error}")
@@ -63,7 +63,7 @@ def evaluate(recipe: Recipe, run: Path, checkpoint: str | None) -> None:
 def predict(recipe: Recipe, run: Path, checkpoint: str | None, inputs: list[Path], out: Path) -> None:
     trainer, _ = _build(recipe, lazy_data=True)
     trainer._load_run(run, checkpoint)
-    trainer._predict(inputs, out)
+    trainer._predict_into(inputs, out)
     print(printable(f"The predictions are in {out}"), file=sys.stderr)
 
 
