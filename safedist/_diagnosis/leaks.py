@@ -36,7 +36,7 @@ _KEPT_TENSORS = (
 _RESOURCES = (
     _Resource("process groups", "", 0.3, "Call safedist.process_group(ranks), which makes each group once."),
     _Resource("threads", "", 0.3, "Start each thread, pool or writer once, or shut it down after use."),
-    _Resource("open files", "", 0.3, "Close each file, socket or writer that eval_step or the dataset opens."),
+    _Resource("open files", "", 0.3, "Close each file or socket after use, and keep no batch from a loader's workers."),
     _Resource("host memory", " MB", 1.0, _KEPT_TENSORS),
     _Resource("GPU memory", " MB", 0.25, _KEPT_TENSORS),
 )
@@ -65,7 +65,8 @@ class LeakWatch:
                 rate, level = max(growing.values())
                 notices.warn(
                     f"a leak of {resource.name} on {name_ranks(growing)}: {round(rate, 1):g}{resource.unit} more for "
-                    f"each of the last {len(self._history)} evaluations, now {level:.0f}{resource.unit}. {resource.cure}"
+                    f"each of the last {len(self._history)} evaluations, now {level:.0f}{resource.unit}. "
+                    f"{resource.cure}"
                 )
 
     def _growth(self) -> dict[str, tuple[float, float]]:

@@ -38,12 +38,9 @@ class Evaluator:
         barrier("evaluate")
         with phase("evaluating"), recording(Tape(evaluating=True)), torch.no_grad(), streams_preserved(self._device):
             tally = Tally(self.metrics)
-            try:
-                with eval_mode(self._model), first_ranks_buffers(self._model, self._device):
-                    _Pass(feed, eval_step, tally).run(is_interrupted)
-                    scores = tally.scores()
-            finally:
-                tally.reset()
+            with tally.counting(), eval_mode(self._model), first_ranks_buffers(self._model, self._device):
+                _Pass(feed, eval_step, tally).run(is_interrupted)
+                scores = tally.scores()
         for concern in tally.concerns:
             if concern not in self._warned:
                 self._warned.add(concern)
@@ -87,7 +84,7 @@ class _Pass:
         for part in parts:
             if part.samples:
                 self._eval_step(part.batch)
-                self._tally.note_batch(self._batches)
+                self._tally.note_batch(self._batches, part.samples)
             self._batches += 1
             self._samples += part.total
             self._digest = zlib.crc32(f"{part.total} {part.digest}".encode(), self._digest)
@@ -102,6 +99,6 @@ class _Pass:
             counts = "; ".join(f"{count} samples on {ranks}" for ranks, count in by_ranks(samples))
             raise SafedistError(
                 f"the ranks read different batches from {self._feed.name} ({counts}), so samples would be missed or "
-                "counted twice.\nBuild the same dataset, in the same order, on every rank: safedist splits it. A stream "
-                "that splits itself must say shards_itself = True."
+                "counted twice.\nBuild the same dataset, in the same order, on every rank: safedist splits it. "
+                "A stream that splits itself must say shards_itself = True."
             )

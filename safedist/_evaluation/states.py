@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import ClasswiseWrapper, Metric, MetricCollection, NormalizedRootMeanSquaredError, PearsonCorrCoef
 from torchmetrics.aggregation import SumMetric
+from torchmetrics.image import RootMeanSquaredErrorUsingSlidingWindow
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
 from safedist._runtime.fingerprints import fingerprint
@@ -71,6 +72,9 @@ def _housekeeping() -> frozenset[str]:
 def _attributes(metric: Metric) -> dict[str, Any]:
     """What the metric's own class keeps on it, other than through add_state."""
     skipped = _housekeeping() | metric._defaults.keys()
+    if isinstance(metric, RootMeanSquaredErrorUsingSlidingWindow):
+        # It is added up, but has no part in the result.
+        skipped |= {"rmse_map"}
     return {name: value for name, value in {**vars(metric), **metric._buffers}.items() if name not in skipped}
 
 
@@ -102,18 +106,20 @@ class Recording:
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
         self._reductions = _reductions(metric)
-        states = {name: getattr(metric, name) for name in self._reductions}
-        self._start = {
-            name: state.clone() if isinstance(state, Tensor) else list(state) for name, state in states.items()
-        }
-        self._lengths = {
-            name: [(-1, len(state))]
-            for name, state in self._start.items()
-            if isinstance(state, list) or (self._reductions[name] is dim_zero_cat and not state.numel())
-        }
+        self._start: dict[str, Any] = {}
+        self._lengths: dict[str, list[tuple[int, int]]] = {}
+        for name in self._reductions:
+            self._follow(name, getattr(metric, name))
         self._at_start = self._signatures()
-        self._zero_at_start = {name for name, value in self._ruleless().items() if _is_zero(value)}
         self._after_first_batch: dict[str, int] | None = None
+        # After one batch, a count that is equal on all ranks by chance looks like a constant, but for its start.
+        is_users = not type(metric).update.__module__.startswith("torchmetrics.")
+        self._likely_counts = {name for name, value in self._ruleless().items() if is_users and _is_zero(value)}
+
+    def _follow(self, name: str, state: Any) -> None:
+        start = self._start[name] = list(state) if isinstance(state, list) else torch.as_tensor(state).clone()
+        if isinstance(start, list) or (self._reductions[name] is dim_zero_cat and not start.numel()):
+            self._lengths[name] = [(-1, len(start))]
 
     def _ruleless(self) -> dict[str, Any]:
         values = _attributes(self.metric)
@@ -127,13 +133,16 @@ class Recording:
         return {name: _signature(value) for name, value in self._ruleless().items()}
 
     def note_batch(self, number: int) -> None:
+        # update() may itself declare states, once it knows their shape.
+        for name in list(self._reductions)[len(self._start) :]:
+            self._follow(name, self.metric._defaults[name])
         for name, lengths in self._lengths.items():
             if (length := len(getattr(self.metric, name))) != lengths[-1][1]:
                 lengths.append((number, length))
         if self._after_first_batch is None and self.metric.update_called:
             self._after_first_batch = self._signatures()
 
-    def was_updated(self) -> bool:
+    def _was_updated(self) -> bool:
         if self.metric.update_called:
             return True
         # A wrapper does not count its updates, and a class may fill its states by a method of its own.
@@ -142,13 +151,13 @@ class Recording:
         )
 
     def share(self) -> Share | None:
-        if not self.was_updated():
+        if not self._was_updated():
             return None
         unmergeable: dict[str, int | None] = {}
         for name, signature in self._signatures().items():
             if signature != self._at_start.get(name):
                 kept_changing = self._after_first_batch and signature != self._after_first_batch.get(name)
-                unmergeable[name] = None if kept_changing or name in self._zero_at_start else signature
+                unmergeable[name] = None if kept_changing or name in self._likely_counts else signature
         return Share(self.metric.update_count, {name: self._added_to(name) for name in self._start}, unmergeable)
 
     def _added_to(self, name: str) -> Any:
@@ -177,11 +186,11 @@ class Recording:
         self.metric._update_count, self.metric._computed = max(sum(share.updates for share in shares), 1), None
 
     def _refuse_unmergeable(self, shares: Sequence[Share]) -> None:
+        kind = type(self.metric).__name__
         for name in sorted({name for share in shares for name in share.unmergeable}):
             signatures = {share.unmergeable.get(name) for share in shares}
             if len(signatures) == 1 and None not in signatures:
                 continue
-            kind = type(self.metric).__name__
             if name not in self._reductions:
                 raise SafedistError(
                     f"{kind} keeps results in the plain attribute {name!r}, which cannot be merged across ranks.\n"
@@ -192,6 +201,11 @@ class Recording:
                 f"the state {name!r} of {kind} has dist_reduce_fx={reduction.get(self._reductions[name], 'mean')}, "
                 "which cannot give the result of one process.\nKeep a total and a count with dist_reduce_fx='sum', or "
                 "a list of each sample's values with 'cat', and divide in compute()."
+            )
+        if not self._start and len(take_over(self.metric)) == 1:
+            raise SafedistError(
+                f"{kind} declares no state, so what it has seen cannot be merged across ranks.\n"
+                "Keep its results in states made by self.add_state, as sums or lists."
             )
 
     def _interleaved(self, name: str, by_rank: Sequence[dict[int, Any]]) -> Any:

@@ -1,9 +1,11 @@
 """The metrics through one evaluation: updated on each rank, then merged and computed once."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 from safedist._evaluation.catalogue import Metrics, members
+from safedist._evaluation.misuse import UsageWatch, concerns
 from safedist._evaluation.scores import flatten
 from safedist._evaluation.states import Recording, Share, reset, take_over
 from safedist._runtime import world
@@ -22,21 +24,34 @@ class Tally:
         self._metrics = list({id(metric): metric for tree in trees.values() for metric in tree}.values())
         places = {id(metric): place for place, metric in enumerate(self._metrics)}
         self._places = {name: [places[id(metric)] for metric in tree] for name, tree in trees.items()}
-        self.reset()
+        self._reset()
         self._recordings = [Recording(metric) for metric in self._metrics]
+        self._watches = [UsageWatch(metric) for metric in self._metrics] if world.size() > 1 else []
         self._merged: set[int] = set()
 
-    def reset(self) -> None:
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Frees the metrics' states at its end."""
+        with ExitStack() as stack:
+            stack.callback(self._reset)
+            for watch in self._watches:
+                stack.enter_context(watch.watching())
+            yield
+
+    def _reset(self) -> None:
         for metric in self._metrics:
             reset(metric)
 
-    def note_batch(self, number: int) -> None:
+    def note_batch(self, number: int, samples: int) -> None:
         for recording in self._recordings:
             recording.note_batch(number)
+        for watch in self._watches:
+            watch.note_batch(number, samples)
 
     def scores(self) -> dict[str, float]:
         """The same numbers, or the same error, on every rank."""
         shares = self._gather_shares()
+        self._review_usage()
         outcomes: dict[str, dict[str, float] | str] = {}
         for name, places in self._places.items():
             # update() may set attributes that compute() needs, so the work falls to a rank that has updated.
@@ -57,6 +72,12 @@ class Tally:
             table = "\n".join(f"  {ranks}: {text or 'none'}" for ranks, text in by_ranks(layouts))
             raise SafedistError(f"the ranks have different metrics.\n{table}\nBuild the same ones on every rank.")
         return list(shares)
+
+    def _review_usage(self) -> None:
+        by_rank = gather_objects("the use of the metrics", [watch.usage() for watch in self._watches])
+        for place, usages in enumerate(zip(*by_rank, strict=True)):
+            name = next(name for name, places in self._places.items() if place in places)
+            self.concerns += concerns(name, self._metrics[place], usages)
 
     def _outcome(self, name: str, shares: Sequence[Sequence[Share | None]]) -> dict[str, float] | str:
         member = self._members[name]

@@ -98,10 +98,8 @@ def _charts(series: Mapping[str, Series]) -> list[Chart]:
     for group, members in groups.items():
         if len(members) <= _MOST_CURVES:
             wanted.append((f"{group}/…", members))
-        elif not all(map(str.isdigit, members)) and group not in series and len(members) <= 2 * _MOST_CURVES:
+        elif not all(map(str.isdigit, members)) and (group == "loss" or len(members) <= 2 * _MOST_CURVES):
             wanted += [(f"{group}/{name}", {name: own}) for name, own in members.items()]
-        elif group == "loss":
-            wanted.append(("loss/…, the first terms", dict(list(members.items())[:_MOST_CURVES])))
     wanted.sort(key=lambda chart: not chart[0].startswith("loss"))
     return [
         draw(title, curves, may_be_logarithmic=title.startswith(("loss", "grad_norm")))

@@ -43,8 +43,7 @@ class Reporter:
         self._trackers.log(step, values)
         self._terminal.show(step, epoch, values)
         # A job that is killed never closes its reporter.
-        if notices.unreported:
-            self._save_warnings()
+        self._save_warnings()
 
     def evaluated(self, scores: Mapping[str, float]) -> None:
         with self._writing(run_files.SCORES) as path:

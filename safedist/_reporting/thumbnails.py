@@ -2,13 +2,14 @@
 
 import base64
 import io
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
-MOST_PICTURES = 12
-_LARGEST_SIZE = (1100, 520)
+_MOST_PICTURES = 12
+_HALF_PAGE, _WHOLE_PAGE = (550, 550), (1100, 550)
 
 
 class Thumbnail(NamedTuple):
@@ -23,7 +24,7 @@ def thumbnails(folder: Path) -> list[Thumbnail]:
     # Beside JPEGs, the PNGs are maps of labels or depths, for programs to read.
     pictures = [path for path in files if path.suffix.lower() in (".jpg", ".jpeg")]
     pictures = pictures or [path for path in files if path.suffix.lower() == ".png"]
-    return [found for path in pictures[:MOST_PICTURES] if (found := _thumbnail(path, folder))]
+    return list(islice(filter(None, (_thumbnail(path, folder) for path in pictures)), _MOST_PICTURES))
 
 
 def _thumbnail(path: Path, folder: Path) -> Thumbnail | None:
@@ -32,7 +33,7 @@ def _thumbnail(path: Path, folder: Path) -> Thumbnail | None:
         with Image.open(path) as image:
             if image.mode.startswith(("I", "F")):
                 return None
-            image.thumbnail(_LARGEST_SIZE)
+            image.thumbnail(_WHOLE_PAGE if image.width > 2.5 * image.height else _HALF_PAGE)
             image.convert("RGB").save(stream, "JPEG", quality=82)
     except (OSError, ValueError, Image.DecompressionBombError):
         return None

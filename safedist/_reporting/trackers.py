@@ -34,7 +34,7 @@ def _lone_process_state() -> Iterator[None]:
     if PartialState._shared_state:
         yield
         return
-    with patch_environment(**dict.fromkeys(_WORLD_SIZES, 1)):
+    with patch_environment(LOCAL_RANK=-1, **dict.fromkeys(_WORLD_SIZES, 1)):
         PartialState(cpu=True)
     try:
         yield
