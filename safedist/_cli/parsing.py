@@ -16,6 +16,11 @@ _TAG = "tag:yaml.org,2002:"
 _TUPLE = re.compile(r"\((?:[ \t]*(?:[-+.\d][-+.\w]*|None|null)[ \t]*(?:,|(?=\))))+[ \t]*\)(?=[ \t]*[,}\]#\r\n\0])")
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99}(_\d{3})*)")
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))(?P<exponent>[eE][-+]?\d+)?")
+_STRAYS = {
+    "\t": "Use spaces, not tabs.",
+    "\xa0": "There is a no-break space here, as pasted text often has. Type a plain one.",
+    "```": "Remove the lines of ``` around the recipe.",
+}
 
 
 def read_yaml(path: Path) -> Any:
@@ -40,7 +45,9 @@ def parse_yaml(content: str | bytes, source: str) -> Any:
         snippet = mark.get_snippet() if mark else None
         place = f"{source}, line {mark.line + 1}" if mark else source
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        cure = " Use spaces, not tabs." if "'\\t'" in problem else ""
+        # The parser may notice only on the line after the cause.
+        near = "".join(str(mark.buffer).splitlines()[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
+        cure = next((f" {cure}" for stray, cure in _STRAYS.items() if stray in near), "")
         raise SafedistError(f"{place}: {problem}.{cure}\n{snippet or ''}".rstrip()) from None
     except yaml.reader.ReaderError as error:
         raise SafedistError(

@@ -9,7 +9,7 @@ from typing import Any
 from safedist._cli.overrides import Override, apply_override, parse_override
 from safedist._cli.parsing import read_yaml
 from safedist._cli.shipped import shipped_recipes
-from safedist._cli.tree import TARGET, dotted, merged, nearest_key, walk
+from safedist._cli.tree import TARGET, dotted, is_node, merged, nearest_key, walk
 from safedist._wording import suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
@@ -84,6 +84,12 @@ def _read(path: Path, children: list[Path]) -> tuple[dict[str, Any], list[str]]:
         raise SafedistError(f"{path}: extends must be one shipped name or path, not {parent!r}.")
     base, base_folders = _read(_find(parent, path.parent, f"{path} extends a recipe that is not there:", path), chain)
     base.pop("follows", None)
+    named = values.get("optimizer")
+    if is_node(base.get("optimizer")) and isinstance(named, dict) and named and all(map(is_node, named.values())):
+        # Several optimizers take the place of one. Their schedulers may do the same.
+        del base["optimizer"]
+        if isinstance(values.get("scheduler"), dict) and values["scheduler"].keys() & named.keys():
+            base.pop("scheduler", None)
     return merged(base, values), folders + base_folders
 
 

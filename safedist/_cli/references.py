@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable
 from functools import reduce
 from operator import attrgetter, getitem
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import omegaconf
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from safedist._cli.parsing import parse_yaml
 from safedist._cli.tree import Key, dotted, map_leaves, walk
 from safedist._wording import suggestion
 from safedist.config import TrainerConfig
@@ -105,6 +106,14 @@ class References:
 
 def run_config(settings: dict[str, Any]) -> TrainerConfig:
     """The `run` section as a TrainerConfig, whose errors name the keys as a recipe writes them."""
+    hints = get_type_hints(TrainerConfig)
+    # A number in quotes, or from an environment variable, is text.
+    settings = {
+        name: parse_yaml(value, f"run.{name}")
+        if isinstance(value, str) and {hints[name], *get_args(hints[name])} & {int, float, bool}
+        else value
+        for name, value in settings.items()
+    }
     try:
         return TrainerConfig(**settings)
     except SafedistError as error:

@@ -1,0 +1,144 @@
+"""Running the `safedist` command on the toy project, and what a plain loop makes of that project."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.ranks import CONTEXT, kill_tree
+
+SAFEDIST = (sys.executable, "-m", "safedist")
+
+
+class Result(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A working folder that holds toy.py and toy.yaml."""
+    folder = shutil.copytree(Path(__file__).parent / "project", tmp_path / "project")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield folder
+    sys.modules.pop("toy", None)
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+
+
+class Command:
+    """A command in a session of its own. A mark in its environment finds every process that it has started."""
+
+    def __init__(self, arguments, program, folder):
+        self.mark = uuid.uuid4().hex
+        self._stdout, self._stderr = folder / f"{self.mark}.out", folder / f"{self.mark}.err"
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | {"TEST_MARK": self.mark, "PATH": path, "TMPDIR": str(folder)}
+        with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [*program, *map(str, arguments)], stdout=stdout, stderr=stderr, env=environment, start_new_session=True
+            )
+
+    @property
+    def stderr(self):
+        return self._stderr.read_text()
+
+    def processes(self):
+        found = psutil.process_iter(["environ"])
+        return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self.mark]
+
+    def wait_for(self, *files):
+        wait_until(lambda: all(Path(file).exists() for file in files) or self.process.poll() is not None)
+        assert self.process.poll() is None, self.stderr
+
+    def finish(self, seconds=120):
+        """Waits for the end, and checks that no process is left."""
+        status = self.process.wait(seconds)
+        wait_until(lambda: not self.processes(), seconds=5)
+        return Result(status, self._stdout.read_text(), self.stderr)
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def start(project, tmp_path):
+    """`start(*arguments)` starts `safedist`, or another `program`, in the working folder."""
+    commands = []
+
+    def start_command(*arguments, program=SAFEDIST):
+        commands.append(Command(arguments, program, tmp_path))
+        return commands[-1]
+
+    yield start_command
+    for command in commands:
+        command.kill()
+
+
+def _main(arguments, folder, outputs):
+    from safedist._cli.commands import main
+
+    os.chdir(folder)
+    for number, path in enumerate(outputs, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+    sys.argv = ["safedist", *arguments]
+    main()
+
+
+def safedist(*arguments):
+    """Runs the command in a process that has torch imported already, which saves seconds."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, "out"), Path(folder, "err")]
+        process = CONTEXT.Process(target=_main, args=(list(map(str, arguments)), os.getcwd(), outputs))
+        process.start()
+        process.join(120)
+        if process.is_alive():
+            kill_tree(process.pid)
+        return Result(process.exitcode, *(path.read_text() for path in outputs))
+
+
+def plain_model(steps):
+    """The model of toy.yaml after an ordinary PyTorch loop, and its mean squared error."""
+    from tests.cli.project.toy import Network, Points
+
+    loader = Points(".").train_loader
+    torch.manual_seed(0)
+    model, batches = Network(4), list(loader)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for step in range(steps):
+        inputs, targets = batches[step % len(batches)]
+        optimizer.zero_grad()
+        (model(inputs) - targets).square().mean().backward()
+        optimizer.step()
+    inputs, targets = loader.dataset.tensors
+    return model, (model(inputs) - targets).square().mean().item()
+
+
+def assert_trained_as_a_plain_loop(run, steps):
+    expected = plain_model(steps)[0].state_dict()
+    torch.testing.assert_close(load_file(Path(run, "model.safetensors")), dict(expected), rtol=0, atol=1e-9)
+
+
+def steps_taken(folder=".", rank=0):
+    return [int(line) for line in Path(folder, f"steps-{rank}").read_text().split()]
