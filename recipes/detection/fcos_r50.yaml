@@ -21,7 +21,7 @@ model:
   pretrained: true
   detector: fcos
   channels: 256
-  freeze_batch_norm: true
+  freeze_batch_norm: ${model.pretrained}  # A new backbone has no statistics to keep.
   frozen: ["backbone.conv1.*", "backbone.layer1.*"]
 optimizer: {_target_: torch.optim.SGD, lr: 0.01, momentum: 0.9, weight_decay: 1e-4, fused: true}
 scheduler:

@@ -220,7 +220,7 @@ def test_small_recipe_learns_and_its_predictions_score_the_same(tmp_path):
     results = [row | {"image_id": ids[row["image_id"]]} for row in json.loads((out / "detections.json").read_text())]
     assert pycocotools_scores(coco_content(SCENES["val"]), results) == pytest.approx(scores, abs=1e-6)
     for stem, (size, _) in SCENES["val"].items():
-        assert Image.open(out / f"{stem}_boxes.jpg").size == size
+        assert Image.open(out / f"{stem}-boxes.jpg").size == size
 
 
 @pytest.mark.parametrize(
@@ -228,20 +228,23 @@ def test_small_recipe_learns_and_its_predictions_score_the_same(tmp_path):
 )
 def test_full_size_recipe_steps_and_evaluates(tmp_path, recipe, write_set):
     options = ["model.pretrained=false", "model.backbone=resnet10t", "model.channels=64", "data.size=[64,96]"]
-    options += [
-        "data.batch_size=2",
-        "run.max_steps=2",
-        "run.unused_parameters=ignore",
-        f"run.output_dir={tmp_path}/run",
-    ]
+    options += ["data.batch_size=2", "run.max_steps=2", f"run.output_dir={tmp_path}/run"]
     with warnings.catch_warnings():
         warnings.simplefilter("error", SafedistWarning)
         trainer = build(f"detection/{recipe}", write_set(tmp_path / "data"), *options)
-        before = copy.deepcopy(trainer.model.state_dict())
+        before = copy.deepcopy(dict(trainer.model.named_parameters()))
         assert set(trainer.fit()) == {"ap", "ap50", "ap75", "ap/blue thing", "ap/red"}
-    changed = {name for name, tensor in trainer.model.state_dict().items() if not torch.equal(tensor, before[name])}
+    changed = {name for name, tensor in trainer.model.named_parameters() if not torch.equal(tensor, before[name])}
     assert {name.split(".")[0] for name in changed} == {"backbone", "pyramid", "detector"}
-    assert not any(name.startswith("backbone.layer1") or "running" in name for name in changed)
+    assert not any(name.startswith("backbone.layer1") for name in changed)
+
+
+def test_frozen_batch_norm_stays_frozen_and_keeps_its_keys():
+    model, usual = tiny_model(DetectionModel, freeze_batch_norm=True), tiny_model(DetectionModel)
+    sum(level.sum() for level in model.eval().train().features(255 * torch.rand(2, 3, *SIZE))).backward()
+    torch.testing.assert_close(model.state_dict(), usual.state_dict(), atol=0, rtol=0)
+    assert model.backbone.bn1.weight.grad is None
+    assert model.backbone.conv1[0].weight.grad.any()
 
 
 @pytest.mark.parametrize(
@@ -249,7 +252,7 @@ def test_full_size_recipe_steps_and_evaluates(tmp_path, recipe, write_set):
     [
         ({"channels": 50}, "model.channels"),
         ({"frozen": ["trunk.*"]}, "model.frozen"),
-        ({"detector": "retinanet", "head_convs": 2}, "model.head_convs"),
+        ({"head_convs": 5}, "model.head_convs"),
         ({"backbone": "test_vit"}, "one scale only"),
     ],
 )

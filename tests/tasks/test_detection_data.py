@@ -179,6 +179,21 @@ def test_single_coco_file_is_split(tmp_path):
     assert read(tmp_path, val_share=3 / 8, split_seed=None) == EXPECTED
 
 
+def test_results_kept_inside_the_data_set_are_passed_over(tmp_path):
+    shutil.rmtree(write_coco(tmp_path, images="images") / "annotations")
+    write(tmp_path / "result.json", json.dumps(coco_content(SCENES["train"] | SCENES["val"])))
+    write(tmp_path / "found/detections.json", "[]")
+    for name in ("recipe.yaml", "metrics.jsonl", "metrics.json"):
+        write(tmp_path / "runs/val" / name, "{}")
+    assert read(tmp_path, val_share=3 / 8, split_seed=None) == EXPECTED
+
+
+def test_empty_list_is_named(tmp_path):
+    write(write_voc(tmp_path) / "ImageSets/Main/val.txt", "\n")
+    with pytest.raises(SafedistError, match=r"val\.txt lists no images"):
+        DetectionData(tmp_path)
+
+
 def test_several_coco_files_need_a_choice(tmp_path):
     write_coco(tmp_path)
     write(tmp_path / "annotations/captions_train2017.json", "{}")
@@ -227,9 +242,18 @@ def test_yolo_class_names(tmp_path, file, text):
     assert DetectionData(tmp_path).class_names == ["blue thing", "no"]
 
 
-def test_repeated_yolo_class_is_named(tmp_path):
-    write(write_yolo(tmp_path) / "classes.txt", "red\nred\n")
-    with pytest.raises(SafedistError, match="'red' twice"):
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("classes.txt", "red\nred\n", "'red' twice"),
+        ("data.yaml", "names: [red, [blue]]", "data.yaml: a class is not a plain name"),
+        ("data.yaml", "names: {red: 0, blue: 1}", "has the number 'red'"),
+        ("data.yaml", "names: {0: red, 123456789: blue}", "has the number '123456789'"),
+    ],
+)
+def test_bad_yolo_class_list_is_named(tmp_path, file, text, message):
+    write(write_yolo(tmp_path) / file, text)
+    with pytest.raises(SafedistError, match=message):
         DetectionData(tmp_path)
 
 

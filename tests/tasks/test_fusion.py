@@ -181,9 +181,18 @@ def test_three_ranks_balance_as_a_plain_loop(pools, tmp_path):
     assert [line["task_cosine"] for line in lines if "task_cosine" in line] == [pytest.approx(cosine, abs=1e-6)]
 
 
+def test_each_loss_reaches_the_shared_layers_and_its_own_head_only(tmp_path):
+    report = build("fusion/small", write_msrs(tmp_path), *TINY, f"run.output_dir={tmp_path}/run").check().as_dict()
+    assert report["findings"] == []
+    assert len(report["terms"]) == 6
+    for column, term in enumerate(report["terms"]):
+        reached = {row["module"].split(".")[0] for row in report["rows"] if row["cells"][column] != "none"}
+        assert reached == {"backbone", "pyramid", "decoder" if term.startswith("fusion/") else "detector"}
+
+
 @pytest.mark.parametrize("option", ["run.precision=bf16", "run.precision=fp16", "trainer.fusion_weight=0"])
 def test_balanced_steps_stay_finite(tmp_path, option):
-    options = [*TINY, option, "run.max_steps=8", f"run.output_dir={tmp_path}/run"]
+    options = [*TINY, option, "run.max_steps=8", "run.unused_parameters=ignore", f"run.output_dir={tmp_path}/run"]
     trainer = build("fusion/small", write_msrs(tmp_path / "data"), *options)
     before = next(trainer.model.backbone.parameters()).clone()
     assert np.isfinite(list(trainer.fit().values())).all()
@@ -204,8 +213,8 @@ def test_recipe_trains_and_predicts(tmp_path, recipe, write_set, inputs):
     with torch.no_grad():
         trainer.predict([root / inputs], out)
     for stem, (size, _) in SCENES["val"].items():
-        assert Image.open(out / f"{stem}_fused.png").size == Image.open(out / f"{stem}_boxes.jpg").size == size
-    red, _, blue = Image.open(out / "b1_fused.png").getpixel((50, 30))
+        assert Image.open(out / f"{stem}-fused.png").size == Image.open(out / f"{stem}-boxes.jpg").size == size
+    red, _, blue = Image.open(out / "b1-fused.png").getpixel((50, 30))
     assert red > blue + 100
     assert {row["image_id"] for row in json.loads((out / "detections.json").read_text())} >= set(SCENES["val"])
 

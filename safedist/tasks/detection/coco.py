@@ -32,7 +32,7 @@ def annotation_files(inventory: Inventory) -> list[Path]:
 def read_coco(inventory: Inventory, rule: SplitRule, dropped: list[str]) -> Splits:
     files = annotation_files(inventory)
     train, val = rule.choose(files, lambda path: _describe(inventory, path))
-    train = train or [path for path in files if path not in val]
+    train = train or _likeliest([path for path in files if path not in val])
     if not train:
         train, val = val, []
     # Classes are matched by name, since a tool may number them anew in each file that it exports.
@@ -45,6 +45,11 @@ def read_coco(inventory: Inventory, rule: SplitRule, dropped: list[str]) -> Spli
     else:
         train_records, val_records = rule.hold_out(records)
     return Splits(train_records, val_records, list(category_ids), list(category_ids.values()))
+
+
+def _likeliest(files: list[Path]) -> list[Path]:
+    """Where names tell nothing, passes over JSON of other kinds, such as earlier detections."""
+    return [path for path in files if b'"annotations"' in path.read_bytes()] or files
 
 
 def _describe(inventory: Inventory, path: Path) -> str:

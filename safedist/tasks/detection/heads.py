@@ -108,7 +108,7 @@ class Fcos(FCOS):
 class Retina(RetinaNet):
     """Its losses are means over images already."""
 
-    def __init__(self, channels: int, strides: Sequence[int], num_classes: int) -> None:
+    def __init__(self, channels: int, strides: Sequence[int], num_classes: int, convs: int) -> None:
         super().__init__(
             _no_backbone(channels),
             num_classes,
@@ -116,6 +116,8 @@ class Retina(RetinaNet):
             score_thresh=_SCORE_THRESHOLD,
             detections_per_img=_MAX_DETECTIONS,
         )
+        for tower in (self.head.classification_head, self.head.regression_head):
+            tower.conv = tower.conv[:convs]
 
     def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
         if targets is None:

@@ -28,13 +28,20 @@ def _key(stem: str) -> str:
     return unicodedata.normalize("NFC", stem).lower()
 
 
+def _outside_runs(files: list[Path], root: Path) -> list[Path]:
+    """With `data.root=.`, the run folders and their pictures lie inside the data set."""
+    runs = {path.parent for path in files if path.name == "recipe.yaml" and (path.parent / "metrics.jsonl").exists()}
+    runs.discard(root)
+    return [path for path in files if runs.isdisjoint(path.parents)] if runs else files
+
+
 class Inventory:
     def __init__(self, root: Path, is_image: Callable[[Path], bool] = lambda path: True) -> None:
         self.root = root
         self.images: list[Path] = []
         self._others: list[Path] = []
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in list_files(root, IMAGE_SUFFIXES | _LABEL_SUFFIXES, recursive=True):
+        for path in _outside_runs(list_files(root, IMAGE_SUFFIXES | _LABEL_SUFFIXES, recursive=True), root):
             if path.suffix.lower() in _LABEL_SUFFIXES:
                 self._others.append(path)
             elif path.parent.name not in _MASK_FOLDERS and is_image(path):

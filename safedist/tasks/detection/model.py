@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
-from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
@@ -37,8 +36,8 @@ class DetectionModel(nn.Module):
         super().__init__()
         if channels < 64 or channels % 32:
             raise SafedistError(f"model.channels is {channels}. Give a multiple of 32, from 64.")
-        if head_convs != 4 and detector != "fcos":
-            raise SafedistError(f"model.head_convs is a setting of FCOS. Set it to 4 for {detector}.")
+        if not 1 <= head_convs <= 4:
+            raise SafedistError(f"model.head_convs is {head_convs}. Give 1, 2, 3 or 4.")
         two_stage = detector == "faster_rcnn"
         self.backbone: Any = create_backbone(
             backbone, pretrained, features_only=True, out_indices=tuple(range(-4 if two_stage else -3, 0))
@@ -53,18 +52,25 @@ class DetectionModel(nn.Module):
             strides = [*strides, *(strides[-1] * factor for factor in ([2] if two_stage else [2, 4]))]
         self.pyramid = FeaturePyramidNetwork(self.backbone.feature_info.channels(), channels, extra)
         self.strides, self.channels = strides, channels
-        if detector == "fcos":
-            self.detector: nn.Module = Fcos(channels, strides, num_classes, head_convs)
+        if two_stage:
+            self.detector: nn.Module = TwoStage(channels, strides, num_classes)
         else:
-            self.detector = (TwoStage if two_stage else Retina)(channels, strides, num_classes)
+            self.detector = (Fcos if detector == "fcos" else Retina)(channels, strides, num_classes, head_convs)
 
         settings = self.backbone.pretrained_cfg
         for name, default in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
             self.register_buffer(name, 255 * torch.tensor(settings.get(name, default)).view(3, 1, 1), persistent=False)
-        if freeze_batch_norm:
-            freeze_batch_norm_2d(self.backbone)
+        # They stay the same modules, so that weights load whether or not they were trained frozen.
+        norms = [module for module in self.backbone.modules() if isinstance(module, nn.BatchNorm2d)]
+        self._frozen_norms = [norm.requires_grad_(False).eval() for norm in norms if freeze_batch_norm]
         self._freeze(frozen)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for norm in self._frozen_norms:
+            norm.eval()
+        return self
 
     def _freeze(self, patterns: Sequence[str]) -> None:
         for pattern in patterns:

@@ -19,7 +19,7 @@ def write_predictions(
     category_ids: Sequence[int],
     draw_threshold: float,
 ) -> None:
-    """Writes `STEM_boxes.jpg` for each image, and `detections.json` for all."""
+    """Writes `STEM-boxes.jpg` for each image, and `detections.json` for all."""
     results = []
     for path, stem, (picture, found) in zip(images, output_stems(images), predictions, strict=True):
         rows = list(zip(found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True))
@@ -36,7 +36,7 @@ def write_predictions(
             for (left, top, right, bottom), label, score in rows
         ]
         confident = [row for row in rows if row[2] >= draw_threshold]
-        _draw(picture, confident, class_names).save(out / f"{stem}_boxes.jpg", quality=92)
+        _draw(picture, confident, class_names).save(out / f"{stem}-boxes.jpg", quality=92)
     (out / "detections.json").write_text(json.dumps(results), encoding="utf-8")
 
 

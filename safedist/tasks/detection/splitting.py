@@ -89,7 +89,8 @@ def _from_lists(inventory: Inventory, rule: SplitRule) -> tuple[list[Path], list
         if path is None:
             return []
         near = f"{inventory.folder_of(path)}/{path.stem}"
-        entries = read_lines(path)
+        if not (entries := read_lines(path)):
+            raise SafedistError(f"{path} lists no images. Fill it, or remove it.")
         return list(dict.fromkeys(inventory.image(line, near, f"{path}, line {number}") for number, line in entries))
 
     train_list = find(rule.train) if rule.train else find("train", "trainval")

@@ -16,7 +16,7 @@ from safedist.tasks.detection.records import Box, Record, Splits, class_name, ma
 from safedist.tasks.detection.splitting import SplitRule, split_images
 
 _ROW = "`class x_centre y_centre width height`"
-_MAX_UNNAMED_CLASSES = 10_000
+_MAX_CLASSES = 100_000
 
 
 def label_files(inventory: Inventory) -> list[Path]:
@@ -61,9 +61,11 @@ def _settings(inventory: Inventory) -> dict[str, Any]:
             try:
                 # Only strings: a class may be called `no` or `007`.
                 settings = yaml.load(text, yaml.BaseLoader)
-            except yaml.YAMLError as error:
+            except (yaml.YAMLError, RecursionError) as error:
                 raise SafedistError(f"cannot read {path} as YAML: {error}") from None
-            if isinstance(settings, dict) and isinstance(settings.get("names"), list | dict):
+            if isinstance(settings, dict) and isinstance(names := settings.get("names"), list | dict):
+                if not all(isinstance(name, str) for name in (names.values() if isinstance(names, dict) else names)):
+                    raise SafedistError(f"{path}: a class is not a plain name. Write `names: [cat, dog]`.")
                 return settings
     return {}
 
@@ -81,7 +83,7 @@ def _split_name(settings: dict[str, Any], key: str) -> str | None:
 def _names(inventory: Inventory, settings: dict[str, Any]) -> list[str]:
     names = settings.get("names")
     if isinstance(names, list):
-        return list(map(str, names))
+        return names
     if names is None:
         files = [path for path in inventory.files(".txt") if path.stem.lower() in ("classes", "labels")]
         files = sorted(files + inventory.files(".names"), key=lambda path: len(path.parts))
@@ -90,7 +92,12 @@ def _names(inventory: Inventory, settings: dict[str, Any]) -> list[str]:
         names = {match[1]: match[2] for match in numbered if match}
         if len(names) < len(lines) or "0" not in names:
             return lines
-    by_number = {int(number): str(name) for number, name in names.items() if number.isdecimal()}
+    for number in names:
+        if not re.fullmatch(r"\d{1,9}", number) or int(number) >= _MAX_CLASSES:
+            raise SafedistError(
+                f"the class list of {inventory.root} has the number {number!r}. Count from 0, below {_MAX_CLASSES:,}."
+            )
+    by_number = {int(number): name for number, name in names.items()}
     return [by_number.get(number, str(number)) for number in range(max(by_number, default=-1) + 1)]
 
 
@@ -107,7 +114,7 @@ def _box(line: str, size: tuple[int, int], names: list[str], place: str) -> Box:
     # Tools round a little past the edge; pixels are far past it.
     if max(shares) > 1.5:
         raise SafedistError(f"{place}: {max(shares):g} is not a share of the image. Divide pixels by the image's size.")
-    count = len(names) or _MAX_UNNAMED_CLASSES
+    count = len(names) or _MAX_CLASSES
     if not label.is_integer() or not 0 <= label < count:
         raise SafedistError(
             f"{place}: the class {label:g} is not a whole number from 0 to {count - 1}. "

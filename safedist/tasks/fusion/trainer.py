@@ -71,7 +71,7 @@ class FusionTrainer(DetectionTrainer):
             # Infrared has no colour, so the visible image's goes with the fused luminance.
             luminance = to_pil_image((255 * fused).round().to("cpu", torch.uint8))
             picture = Image.merge("YCbCr", [luminance, *visible.convert("YCbCr").split()[1:]]).convert("RGB")
-            picture.save(out / f"{stem}_fused.png")
+            picture.save(out / f"{stem}-fused.png")
             yield picture, placement.restore(found)
 
     def _fuse(
