@@ -13,10 +13,12 @@ from safedist._cli.optimizers import build_optimizers, build_schedulers, named_n
 from safedist._cli.recipe import Recipe
 from safedist._cli.references import References, is_reference, run_config
 from safedist._cli.saving import recipe_text
+from safedist._cli.signatures import locate
 from safedist._cli.tree import MISSING, TARGET, Key, dotted, is_node, walk
 from safedist._runtime.randomness import seed_streams
 from safedist._wording import listing
 from safedist.errors import SafedistError
+from safedist.trainer import SafeTrainer
 
 _HANDED = {
     "trainer": ("model", "optimizer", "train_loader", "config", "scheduler", "val_loader", "metrics"),
@@ -46,6 +48,7 @@ class Builder:
         for name in ("trainer", "data", "model"):
             require_node(values[name], (name,))
             outermost[name,] = values[name]
+        _require_trainer(locate(self._references.resolve("trainer", TARGET), "trainer"))
         for name in ("optimizer", "scheduler", "metrics"):
             if values.get(name) or name == "optimizer":
                 outermost |= named_nodes(self._without_nulls(values[name]), name)
@@ -108,8 +111,14 @@ class Builder:
         trainer = self._nodes.call(
             self._section("trainer"), ("trainer",), model, optimizer, loaders[0], config, **given
         )
+        _require_trainer(type(trainer))
         trainer._recipe_text = recipe_text(self._recipe, self._references)
         return trainer
+
+
+def _require_trainer(target: Any) -> None:
+    if isinstance(target, type) and not issubclass(target, SafeTrainer):
+        raise SafedistError(f"trainer: {target.__name__} is not a subclass of safedist.SafeTrainer.")
 
 
 class LazyLoader:

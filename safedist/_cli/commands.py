@@ -16,7 +16,7 @@ from safedist._cli.recipe import Recipe, load_recipe
 from safedist._cli.references import escaped
 from safedist._cli.saving import load_run
 from safedist._cli.shipped import description, shipped_recipes
-from safedist._cli.worker import Job
+from safedist._cli.worker import Job, exit_on_signals
 from safedist._wording import printable, suggestion
 from safedist.errors import SafedistError
 
@@ -173,6 +173,8 @@ def _processes(nproc: int | None, recipe: Recipe, least: int = 1) -> int:
 
 
 def main() -> None:
+    exit_on_signals()
+    launcher.quieten_torch()
     try:
         app(prog_name="safedist")
     except SafedistError as error:

@@ -1,32 +1,31 @@
 """What each rank does for a command. The launcher sends one of these functions to its ranks."""
 
 import json
-import math
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from safedist._cli.building import Builder
 from safedist._cli.recipe import Recipe
+from safedist._diagnosis import verify
+from safedist._reporting.report import write_report
+from safedist._reporting.run_files import SAMPLES, strict
 from safedist._runtime import notices
+from safedist._runtime.activity import now
 from safedist._wording import printable
-from safedist.errors import SafedistError, SafedistWarning
+from safedist.errors import SafedistWarning
 from safedist.trainer import SafeTrainer
 
 
 def _build(recipe: Recipe, *, lazy_data: bool = False) -> tuple[Any, Builder]:
     # Every rank reads the same data, and would give the same warnings about it.
-    if os.environ.get("RANK", "0") != "0":
-        warnings.simplefilter("ignore", SafedistWarning)
-    builder = Builder(recipe)
-    trainer = builder.trainer(lazy_data=lazy_data)
-    if not isinstance(trainer, SafeTrainer):
-        raise SafedistError(f"trainer: {type(trainer).__name__} is not a subclass of safedist.SafeTrainer.")
-    return trainer, builder
+    with nullcontext() if now.rank == 0 else warnings.catch_warnings(action="ignore", category=SafedistWarning):
+        builder = Builder(recipe)
+        return builder.trainer(lazy_data=lazy_data), builder
 
 
 def train(recipe: Recipe, resume: str | None) -> None:
@@ -34,18 +33,16 @@ def train(recipe: Recipe, resume: str | None) -> None:
     scores = trainer.fit(resume=resume)
     if trainer.rank == 0:
         _predict_samples(trainer, getattr(builder.data, "samples", None))
-        _print_scores(scores)
+        print(json.dumps(strict(scores)), flush=True)
 
 
 def _predict_samples(trainer: Any, samples: Any) -> None:
-    from safedist._reporting.report import write_report
-
     are_paths = isinstance(samples, list | tuple) and all(isinstance(path, str | os.PathLike) for path in samples)
     if not (are_paths and samples) or type(trainer).predict is SafeTrainer.predict:
         return
     folder = Path(trainer.config.output_dir)
     try:
-        trainer._predict_into([Path(path) for path in samples], folder / "samples")
+        trainer._predict_into([Path(path) for path in samples], folder / SAMPLES)
         write_report(folder)
     except Exception as error:
         notices.warn(f"the run is saved, but its report has no sample predictions: {type(error).__name__}: {error}")
@@ -57,7 +54,7 @@ def evaluate(recipe: Recipe, run: Path, checkpoint: str | None) -> None:
         trainer._load_run(run, checkpoint)
         scores = trainer.evaluate()
     if trainer.rank == 0:
-        _print_scores(scores)
+        print(json.dumps(strict(scores)), flush=True)
 
 
 def predict(recipe: Recipe, run: Path, checkpoint: str | None, inputs: list[Path], out: Path) -> None:
@@ -76,23 +73,14 @@ def check(recipe: Recipe, as_json: bool) -> None:
 
 
 def record(recipe: Recipe, folder: Path, steps: int) -> None:
-    from safedist._diagnosis import verify
-
     verify.record(_build(recipe)[0], folder, steps)
 
 
 def compare(recipe: Recipe, folder: Path, steps: int, verdict_file: Path) -> None:
-    from safedist._diagnosis import verify
-
     trainer, _ = _build(recipe)
     verdict = verify.compare(trainer, folder, steps)
     if trainer.rank == 0:
         verdict_file.write_text(json.dumps({"same": verdict.same, "text": verdict.text}))
-
-
-def _print_scores(scores: dict[str, float]) -> None:
-    # JSON has no NaN.
-    print(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}), flush=True)
 
 
 @contextmanager

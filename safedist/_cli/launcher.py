@@ -17,14 +17,23 @@ import psutil
 
 from safedist._cli.attempt import WORKER_MODULE, Attempt, Outcome, outcome_of_exit
 from safedist._cli.cluster import Cluster
-from safedist._cli.worker import Job, exit_on_signals, perform
+from safedist._cli.worker import Job, perform
 from safedist._runtime.failures import REPORT_FOLDER_VARIABLE, exit_now
 from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS
 from safedist._wording import printable
 from safedist.errors import SafedistError
 
 _TICK = 0.1
+_SECONDS_TO_CLOSE = 2.0
 ONE_MACHINE = Cluster()
+# LOGLEVEL is torchrun's own variable, for those who want its log.
+_QUIET = "LOGLEVEL" not in os.environ
+
+
+def quieten_torch() -> None:
+    """Keeps c10d from printing a C++ stack for each lost connection. torch reads this when it is imported."""
+    if _QUIET:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
 def count_processes(wanted: int | None, device: object = "cpu", least: int = 1) -> int:
@@ -48,17 +57,16 @@ def count_processes(wanted: int | None, device: object = "cpu", least: int = 1) 
 
 def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE) -> None:
     """Returns if every rank has finished the job, and exits if not."""
-    exit_on_signals()
     if processes == 1 and not cluster.has_other_machines and not cluster.may_restart:
         perform(job)
         return
-    cores = len(os.sched_getaffinity(0))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // processes, 1)))
-    # LOGLEVEL is torchrun's own variable, for those who want its log.
-    if "LOGLEVEL" not in os.environ:
+    if sys.platform != "linux":
+        raise SafedistError("several processes need Linux. Use --nproc 1.")
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // processes, 1)))
+    if _QUIET:
         logging.disable()
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    with cluster.torchrun_flags() as flags, tempfile.TemporaryDirectory(prefix="safedist-") as name:
+    scratch = tempfile.TemporaryDirectory(prefix="safedist-", ignore_cleanup_errors=True)
+    with scratch as name, cluster.torchrun_flags() as flags:
         folder = Path(name)
         (folder / "reports").mkdir()
         (folder / "job").write_bytes(pickle.dumps(tuple(job)))
@@ -113,10 +121,15 @@ class _Supervisor:
                 _say(last.report)
             if self._signals:
                 return last.status
+            if last.status and not self._cluster.may_restart:
+                # The agent tells the other machines, but would wait a minute for one that is gone.
+                self._agent.join(_SECONDS_TO_CLOSE)
+                return last.status
         if self._signals and (last.status or self._agent.is_alive()):
             return INTERRUPTED_STATUS
-        if self._agent.error and not last.status:
-            last = self._outcome_of(self._agent.error)
+        error = self._agent.error
+        if error and not (last.status and hasattr(error, "failures")):
+            last = self._outcome_of(error)
             _say(last.report)
         return last.status
 

@@ -1,5 +1,6 @@
 """`KEY=VALUE` on the command line."""
 
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from safedist._cli.tree import TARGET, Key, dotted, merged
 from safedist.errors import SafedistError
 
 OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w-]+(?:\.[\w-]+|\[\d+\])*)=(?P<text>.*)", re.DOTALL)
-_PATH_NAME = re.compile(r"(.*_)?(root|folder|dir|directory|path|file)|init_from")
+# Not `path`: timm's drop_path is a number.
+_FOLDER_NAME = re.compile(r"(.*_)?(root|folder|dir)|init_from")
 
 
 class Override(NamedTuple):
@@ -17,8 +19,8 @@ class Override(NamedTuple):
     text: str
 
 
-def names_a_path(key: Key) -> bool:
-    return bool(key and _PATH_NAME.fullmatch(str(key[-1])))
+def names_a_folder(key: Key) -> bool:
+    return bool(_FOLDER_NAME.fullmatch(str(key[-1])))
 
 
 def parse_override(argument: str) -> Override:
@@ -31,8 +33,9 @@ def parse_override(argument: str) -> Override:
         raise SafedistError(f"{argument} has no value. Give one, or null; if it came from a variable, that is empty.")
     is_structure = text.lstrip().startswith(("[", "{"))
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if names_a_path(key) and not (is_quoted or text in ("null", "None") or re.fullmatch(r"\[.*\]|\{.*:.*\}", text)):
-        return Override(key, text, text)
+    if names_a_folder(key) and not (is_quoted or text in ("null", "None") or re.fullmatch(r"\[.*\]|\{.*:.*\}", text)):
+        # A shell leaves ~ alone after `data.root=`.
+        return Override(key, os.path.expanduser(text), text)
     if is_structure or is_quoted or re.fullmatch(r"\s*(~|[-+.\w]*\w\.?|\([-+.,\w ]*\))\s*", text):
         return Override(key, parse_yaml(text, dotted(key)), text)
     # In YAML, ` #` would start a comment and `: ` a mapping.

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from safedist._cli.overrides import names_a_path
+from safedist._cli.overrides import names_a_folder
 from safedist._cli.parsing import dump_yaml
 from safedist._cli.recipe import SECTIONS, Recipe, load_recipe
 from safedist._cli.references import References, escaped, is_reference
@@ -42,7 +42,8 @@ def _as_builtin(key: Key, value: Any) -> Any:
 
 
 def _as_written(key: Key, value: Any) -> Any:
-    if names_a_path(key) and type(value) in (str, int) and os.path.exists(path := os.path.expanduser(str(value))):
+    is_path = names_a_folder(key) or (isinstance(value, str) and str(key[-1]).endswith(("path", "file")))
+    if is_path and type(value) in (str, int) and os.path.exists(path := os.path.expanduser(str(value))):
         value = os.path.abspath(path)
     return escaped(value) if isinstance(value, str) else value
 

@@ -58,7 +58,7 @@ def _show_warnings_plainly() -> None:
 def exit_on_signals() -> None:
     """Outside `fit` there is nothing to save. `fit` has handlers of its own."""
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: exit_now(INTERRUPTED_STATUS))
+        signal.signal(number, lambda *_: sys.exit(INTERRUPTED_STATUS))
 
 
 if __name__ == "__main__":

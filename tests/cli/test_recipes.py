@@ -63,6 +63,11 @@ def test_path_on_the_command_line_is_kept_as_typed(path):
     assert load_recipe("toy.yaml", [f"data.root={path}"]).values["data"]["root"] == path
 
 
+def test_home_is_expanded_in_a_folder_and_drop_path_stays_a_number():
+    values = load_recipe("toy.yaml", ["data.root=~/set", "model.drop_path=0.1"]).values
+    assert (values["data"]["root"], values["model"]["drop_path"]) == (str(Path.home() / "set"), 0.1)
+
+
 def test_extends_merges_by_key_and_is_relative_to_its_file():
     Path("deep").mkdir()
     Path("deep/middle.yaml").write_text("extends: ../toy.yaml\noptimizer: {lr: 0.5}\ndata: {shape: [9, 9]}")
