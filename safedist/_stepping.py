@@ -18,7 +18,7 @@ from safedist._gradients.batch_norm import GlobalBatchNorm
 from safedist._gradients.inventory import Inventory
 from safedist._gradients.plan import Plan
 from safedist._gradients.rewind import leaving_no_trace, weights_preserved
-from safedist._gradients.updater import Combine, Updater
+from safedist._gradients.updater import Combine, Outcome, Updater
 from safedist._gradients.window import Window
 from safedist._reporting.journal import Journal
 from safedist._runtime import world
@@ -43,7 +43,7 @@ class Stepper:
         self._checking: Observation | None = None
         self._parts: list[Part] | None = None
         self._inventory: Inventory | None = None
-        self._agreed: Requests | None = None
+        self.last_outcome: Outcome | None = None
 
     @property
     def is_stepping(self) -> bool:
@@ -57,8 +57,8 @@ class Stepper:
         with self._stepping(parts, is_custom=is_custom):
             train_step([part.batch for part in parts])
             # The ledger has carried the requests, unless the user's code ran after it.
-            if self._agreed and not is_custom:
-                return self._agreed
+            if self.last_outcome and not is_custom:
+                return self.last_outcome.requests
             return self.agree()
 
     def agree(self) -> Requests:
@@ -69,7 +69,7 @@ class Stepper:
         inventory = Inventory(self._state.model)
         is_synced = self._state.config.batch_norm == "sync" and world.size() > 1
         # A train_step of the user's may change the model before it calls optimize.
-        self._parts, self._agreed, self._inventory = parts, None, None if is_custom else inventory
+        self._parts, self.last_outcome, self._inventory = parts, None, None if is_custom else inventory
         try:
             with (
                 phase("in train_step"),
@@ -100,7 +100,7 @@ class Stepper:
             return True
         updater = self._updater(name, label, window)
         outcome = updater.update(window, self._inventory or Inventory(state.model), self.requests, combine)
-        self._agreed = outcome.requests
+        self.last_outcome = outcome
         self._journal.note_update(label, outcome.losses, outcome.gradient_norm, outcome.non_finite)
         if outcome.non_finite and updater.plan.skipped_in_a_row >= state.config.max_skipped_steps:
             # The scale has already been halved.

@@ -286,6 +286,9 @@ class SafeTrainer:
 
     # For the command line.
 
+    def _machinery(self) -> tuple[TrainingState, Stepper]:
+        return self.__state, self.__stepper
+
     def _load_run(self, run: Path, checkpoint: str | None) -> None:
         load_run(self.__state, run, checkpoint)
 

@@ -49,7 +49,7 @@ class TrainingState:
             torch.save(_without_tensors(state), saved)
         except (AttributeError, TypeError, pickle.PicklingError) as error:
             raise SafedistError(
-                f"the state to be saved cannot be pickled: {error}\nLet state_dict return only tensors and plain values."
+                f"the state to be saved cannot be pickled: {error}\nKeep it to tensors and plain values."
             ) from None
         saved.seek(0)
         refuse_unloadable(saved)

@@ -52,7 +52,7 @@ def explain_divergence(model: nn.Module, window: Window, plan: Plan, scale: floa
     return SafedistError(
         f"{plan.skipped_in_a_row} updates in a row were skipped, up to step {now.step}, because the loss or its "
         f"gradient was non-finite (max_skipped_steps).{lines}\n"
-        "Check the data, and any log, sqrt or division near zero. A lower learning rate, max_grad_norm or bf16 may help."
+        "Check the data, and any log, sqrt or division near zero. Try a lower learning rate, max_grad_norm or bf16."
     )
 
 

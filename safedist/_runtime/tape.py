@@ -47,7 +47,7 @@ class Tape:
         return result
 
     def once(self, label: str, local: torch.Tensor, exchange: Callable[[], Any]) -> Any:
-        """The exchange's result. Activation checkpointing gets it from memory, since ranks replay at different times."""
+        """The exchange's result. A checkpointed block gets it from memory, since ranks replay at different times."""
         if not is_replaying():
             self.signature = zlib.crc32(label.encode(), self.signature) or 1
             result = exchange()
