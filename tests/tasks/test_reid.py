@@ -1,8 +1,5 @@
 """The re-identification recipes, from the files to the scores and the pictures."""
 
-import csv
-import json
-import shutil
 import subprocess
 import sys
 
@@ -14,8 +11,6 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from safedist import TrainerConfig
-from safedist._cli.building import build_trainer
-from safedist._cli.recipe import load_recipe
 from safedist.tasks.reid import ReidModel, ReidTrainer
 
 TINY = ["model.backbone=test_resnet", "model.pretrained=false", "data.workers=0", "run.device=cpu"]
@@ -39,7 +34,9 @@ def market(tmp_path_factory):
 
 
 def safedist(folder, *arguments):
-    done = subprocess.run([sys.executable, "-m", "safedist", *map(str, arguments)], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "safedist", *map(str, arguments)], cwd=folder, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -4,7 +4,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from safedist.tasks._dense.layers import Decoder, at_least_float32, create_encoder
+from safedist.tasks._dense.layers import Decoder, create_encoder
+from safedist.tasks._precision import at_least_float32
 
 
 class DepthModel(nn.Module):

@@ -8,9 +8,10 @@ from PIL import Image
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from safedist.tasks._dense.layers import at_least_float32, resize
+from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
+from safedist.tasks._precision import at_least_float32
 from safedist.tasks.depth.losses import scale_invariant_loss
 from safedist.tasks.depth.pictures import beside_colour_map, depth_map
 

@@ -5,10 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from safedist import all_gather
-
-
-def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+from safedist.tasks._precision import at_least_float32
 
 
 def batch_hard_triplet(features: Tensor, identities: Tensor, margin: float | None) -> Tensor:

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from safedist import SafedistError
-from safedist.tasks.reid.losses import at_least_float32
+from safedist.tasks._precision import at_least_float32
 
 _SIMILARITIES_AT_ONCE = 2**24
 
@@ -47,6 +47,7 @@ class ReidScores(Metric):
     Gallery images of a query's own identity and camera are left out, and a query without a match is skipped.
     """
 
+    bare_keys = True
     full_state_update = False
     higher_is_better = True
     queries: list[Tensor]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from safedist.tasks._precision import at_least_float32
 from safedist.tasks.reid.backbone import build_backbone
-from safedist.tasks.reid.losses import at_least_float32
 
 
 class Features(NamedTuple):

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from safedist import all_sum
-from safedist.tasks._dense.layers import at_least_float32, resize
+from safedist.tasks._dense.layers import resize
+from safedist.tasks._precision import at_least_float32
 from safedist.tasks.segmentation.labels import IGNORED
 
 _HARD_LOSS = -math.log(0.7)

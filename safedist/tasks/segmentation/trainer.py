@@ -10,9 +10,10 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from safedist import Mean
-from safedist.tasks._dense.layers import at_least_float32, resize
+from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
+from safedist.tasks._precision import at_least_float32
 from safedist.tasks.segmentation.labels import IGNORED
 from safedist.tasks.segmentation.losses import hard_pixel_weights, pixel_losses
 from safedist.tasks.segmentation.pictures import label_map, overlay
