@@ -1,0 +1,52 @@
+"""A rank fails: the job ends promptly, with one report and no process left."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.cli.harness import assert_trained_as_a_plain_loop, steps_taken
+
+NOISE = ("ChildFailedError", "torch.distributed.elastic", "by peer")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("raise", ["rank 1 failed at step 3", 'raise KeyError("the planted fault")', "KeyError: 'the planted fault'"]),
+        ("kill", ["rank 1 was killed by SIGKILL", "out of memory"]),
+        ("hang", ["timeout_seconds (3 s)", "time.sleep(600)"]),
+    ],
+)
+def test_first_failure_is_shown_once(start, fault, words):
+    timeout = 3 if fault == "hang" else 600
+    job = start("launch", "toy.yaml", f"trainer.fault={fault}", f"run.timeout_seconds={timeout}", "--nproc", 2)
+    status, stdout, stderr = job.finish()
+    assert time.time() - Path("steps-1").stat().st_mtime < 10 + 3 * (fault == "hang")
+    assert (status, stdout, stderr.count("SafedistError:")) == (1, "", 1), stderr
+    report = stderr.partition("SafedistError:")[2]
+    assert [report.count(phrase) for phrase in words] == [1] * len(words), stderr
+    assert not [phrase for phrase in NOISE if phrase in stderr]
+    assert stderr.count("Traceback") == (fault == "raise")
+
+
+def test_exit_status_is_kept_though_the_other_rank_ignores_sigterm(start):
+    Path("quit.py").write_text(
+        "import os, pathlib, signal, subprocess, sys, time\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "subprocess.Popen(['sleep', '600'])\n"
+        "pathlib.Path('started').touch()\n"
+        "time.sleep(1 if os.environ['RANK'] == '1' else 600)\n"
+        "sys.exit(7)\n"
+    )
+    status, _, stderr = start("launch", "quit.py", "--nproc", 2).finish()
+    assert time.time() - Path("started").stat().st_mtime < 1 + 10
+    assert (status, stderr) == (7, "SafedistError: rank 1 exited with status 7.\n")
+
+
+def test_restart_resumes_from_the_checkpoint(start):
+    options = ["trainer.fault=kill once", "run.checkpoint_every=1", "--nproc", 2, "--max-restarts", 1]
+    status, _, stderr = start("launch", "toy.yaml", *options).finish()
+    assert (status, stderr.count("rank 1 was killed")) == (0, 1), stderr
+    assert steps_taken().count(0) == 1
+    assert_trained_as_a_plain_loop("run", 12)

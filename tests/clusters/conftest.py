@@ -1,0 +1,3 @@
+from tests.cli.harness import project, start
+
+__all__ = ["project", "start"]
