@@ -1,6 +1,7 @@
-"""What the depth and segmentation tests share: drawn data, and a recipe's run beside a plain loop."""
+"""What the depth, segmentation and re-identification tests share: drawn data, and a run beside a plain loop."""
 
 import copy
+import itertools
 import warnings
 
 import numpy as np
@@ -29,6 +30,16 @@ def write_set(root, train_maps, val_maps, suffix=""):
     return root
 
 
+def write_market(root, train_identities):
+    """Noise in the layout of Market-1501: an image from each of two cameras for every identity."""
+    random = np.random.default_rng(0)
+    for folder, identities in (("bounding_box_train", train_identities), ("query", 3), ("bounding_box_test", 7)):
+        for identity, camera in itertools.product(range(1, identities + 1), (1, 2)):
+            name = f"{identity:04}_c{camera}s1_000000_00.png"
+            save(root / folder / name, random.integers(0, 256, (8, 4, 3), np.uint8))
+    return root
+
+
 def blocks(values, shape, seed, dtype):
     """A map of 8x8 squares, each with one of the values."""
     squares = np.random.default_rng(seed).choice(values, (shape[0] // 8 + 1, shape[1] // 8 + 1))
@@ -42,7 +53,7 @@ def build(recipe, root, *overrides):
     return build_trainer(load_recipe(recipe, [f"data.root={root}", "data.workers=0", "run.device=cpu", *overrides]))
 
 
-def fit_and_predict(recipe, root, out, *overrides):
+def fit_and_predict(recipe, root, out, *overrides, inputs="rgb/val*"):
     """Trains without a warning, and has rank 0 predict the validation images. Gives the scores."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", SafedistWarning)
@@ -51,7 +62,7 @@ def fit_and_predict(recipe, root, out, *overrides):
     if trainer.rank == 0:
         trainer.model.eval()
         with torch.no_grad():
-            trainer.predict(sorted((root / "rgb").glob("val*")), out)
+            trainer.predict(sorted(root.glob(inputs)), out)
     return scores
 
 

@@ -1,7 +1,10 @@
 """The re-identification recipes, from the files to the scores and the pictures."""
 
-import subprocess
-import sys
+import copy
+import csv
+import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,33 +15,11 @@ from torch.utils.data import DataLoader
 
 from safedist import TrainerConfig
 from safedist.tasks.reid import ReidModel, ReidTrainer
+from tests.cli.harness import safedist
+from tests.tasks.dense import build, fit_and_predict, write_market
 
-TINY = ["model.backbone=test_resnet", "model.pretrained=false", "data.workers=0", "run.device=cpu"]
+TINY = ["model.backbone=test_resnet", "model.pretrained=false"]
 SMALL_BATCHES = ["data.size=[64,32]", "data.batch_size=8", "data.images_per_identity=2", "data.val_batch_size=5"]
-
-
-def draw_noise(root, train_identities):
-    noise = np.random.default_rng(0)
-    for folder, identities in (("bounding_box_train", train_identities), ("query", 2), ("bounding_box_test", 3)):
-        (root / folder).mkdir(parents=True)
-        for identity in range(1, identities + 1):
-            for camera in (1, 2):
-                image = Image.fromarray(noise.integers(0, 256, (8, 4, 3), dtype=np.uint8))
-                image.save(root / folder / f"{identity:04}_c{camera}s1_000000_00.png")
-    return root
-
-
-@pytest.fixture(scope="module")
-def market(tmp_path_factory):
-    return draw_noise(tmp_path_factory.mktemp("market"), train_identities=8)
-
-
-def safedist(folder, *arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", "safedist", *map(str, arguments)], cwd=folder, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 def model_and_batches():
@@ -71,3 +52,65 @@ def test_ranks_mine_the_global_batch_and_thaw_the_backbone_as_a_plain_loop_does(
         optimizer.step()
     for weights in ranks.run(train_with_freeze, tmp_path):
         torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=1e-9)
+
+
+def read_table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("recipe", ["reid/small", "reid/bot_r50"])
+def test_scores_and_matches_on_three_ranks_are_those_of_the_predicted_embeddings(pools, tmp_path, recipe):
+    root, settings = write_market(tmp_path / "set", 8), [*TINY, *SMALL_BATCHES, "run.max_steps=2"]
+    scores = pools[3].run(fit_and_predict, recipe, root, tmp_path, *settings, inputs="*[yt]/*.png")
+
+    saved, table = np.load(tmp_path / "embeddings.npz"), read_table(tmp_path / "matches.csv")
+    embedding = dict(zip(map(Path, saved["paths"]), saved["embeddings"].astype(float), strict=True))
+    places = []
+    for query in root.glob("query/*"):
+        order = sorted(root.glob("bounding_box_test/*"), key=lambda other: -embedding[query] @ embedding[other])
+        assert [Path(row["match"]) for row in table if row["query"] == str(query)] == order[:10]
+        assert Image.open(tmp_path / f"{query.stem}-matches.jpg").height > 128
+        # A name holds only the identity and the camera, and one image of the gallery is a match.
+        places.append([other.name[:4] for other in order if other.name != query.name].index(query.name[:4]) + 1)
+    expected = {f"rank{k}": np.mean(np.array(places) <= k) for k in (1, 5, 10)}
+    expected |= dict.fromkeys(["map", "minp"], np.mean(1 / np.array(places)))
+    assert scores[0] == scores[1] == scores[2] == pytest.approx(expected, abs=1e-12)
+
+
+def train_ships(root, *settings):
+    trainer = build("reid/sbs_r50_ibn", root, *settings)
+    before = copy.deepcopy(trainer.model.state_dict())
+    trainer.fit()
+    weights = {name: value.detach() for name, value in trainer.model.named_parameters()}
+    return weights, [name for name, value in weights.items() if torch.equal(value, before[name])]
+
+
+def test_sgd_under_fp16_with_74_identities_changes_the_weights(pools, tmp_path):
+    """With flattened parameters, this set-up fails under AMP and learns nothing without it."""
+    sgd = ["optimizer._target_=torch.optim.SGD", "optimizer.lr=0.01", "optimizer.momentum=0.9"]
+    data = ["data.size=[256,256]", "data.batch_size=4", "data.images_per_identity=2"]
+    run = ["run.precision=fp16", "run.max_steps=20", "trainer.freeze_steps=14", f"run.output_dir={tmp_path / 'run'}"]
+
+    first, second = pools[2].run(train_ships, write_market(tmp_path / "set", 74), *TINY, *sgd, *data, *run)
+
+    torch.testing.assert_close(first[0], second[0], rtol=0, atol=0)
+    assert len(first[0]["classifier.weight"]) == 74
+    assert not {"backbone.conv1.0.weight", "pool.power", "neck.weight", "classifier.weight"} & set(first[1])
+    assert "neck.bias" in first[1]
+
+
+def test_the_demo_learns_and_predicts_without_its_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trained = safedist("launch", "demo", "data.root.folder=drawn", "run.output_dir=run", "run.eval_every=150")
+    assert (trained.status, "Warning" in trained.stderr) == (0, False), trained.stderr
+    # There are 24 identities to choose from.
+    assert json.loads(trained.stdout)["rank1"] > 0.5
+
+    Path("photos").mkdir()
+    photos = [shutil.copy(path, "photos") for path in sorted(Path("drawn/query").iterdir())[:3]]
+    predicted = safedist("predict", "run", "photos", "data.root=absent", "--out", "out")
+    assert predicted.status == 0, predicted.stderr
+    assert "matched with each other" in predicted.stderr
+    pairs = {(row["query"], row["match"]) for row in read_table(Path("out/matches.csv"))}
+    assert pairs == {(query, match) for query in photos for match in photos if query != match}
