@@ -25,6 +25,7 @@ from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import any_rank, barrier
 from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.notices import warn
 from safedist._runtime.signals import Requests
 from safedist._runtime.tape import Tape, current_tape, recording
 from safedist.errors import SafedistError
@@ -43,6 +44,7 @@ class Stepper:
         self._checking: Observation | None = None
         self._parts: list[Part] | None = None
         self._inventory: Inventory | None = None
+        self._has_mentioned_reach = False
         self.last_outcome: Outcome | None = None
 
     @property
@@ -116,6 +118,7 @@ class Stepper:
             own_map = GradientMap.of(state.model, observation, held)
             own_map.act_on(state.config.unused_parameters, with_orphans=not state.plans)
             state.plans[name] = plan
+            self._mention_short_reach(observation)
             self._observed.absorb(observation, f"{label}/" if label else "")
             if self._journal.reporter:
                 whole = GradientMap.of(state.model, self._observed, held)
@@ -124,6 +127,18 @@ class Stepper:
         if name not in self._updaters or self._updaters[name].plan is not state.plans[name]:
             self._updaters[name] = Updater(state.model, state.optimizers, name, state.plans[name], state.config)
         return self._updaters[name]
+
+    def _mention_short_reach(self, observation: Observation) -> None:
+        batches = self._state.config.accumulation_steps
+        if batches == 1 or self._has_mentioned_reach:
+            return
+        has_batch_norm = any(module.training for module in Inventory(self._state.model).batch_norms)
+        if users := ["batch norm"] * has_batch_norm + ["all_gather or all_sum"] * observation.mixes_samples:
+            self._has_mentioned_reach = True
+            warn(
+                f"accumulation_steps is {batches}, and the loss uses {' and '.join(users)}. Those span one batch, not "
+                "the whole window, so the update differs from that of one large batch, at any number of ranks."
+            )
 
     def _dry_run(self, name: str | None, window: Window) -> tuple[Plan, Observation]:
         state = self._state

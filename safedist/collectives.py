@@ -11,6 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from safedist._runtime import world
 from safedist._runtime.exchanges import exchange
+from safedist._runtime.tape import current_tape
 from safedist.errors import SafedistError
 
 __all__ = ["Mean", "all_gather", "all_sum", "process_group"]
@@ -41,16 +42,19 @@ def all_gather(x: Tensor) -> Tensor:
     """All ranks' rows in rank order. Lengths may differ or be zero. Differentiable."""
     if x.ndim == 0:
         raise SafedistError("all_gather joins rows, and a scalar has none. Give it x[None], or use all_sum.")
-    return x if world.size() == 1 else _across_ranks(x, gather=True)
+    return _across_ranks(x, gather=True)
 
 
 def all_sum(x: Tensor) -> Tensor:
     """The sum over ranks. Differentiable."""
-    return x if world.size() == 1 else _across_ranks(x, gather=False)
+    return _across_ranks(x, gather=False)
 
 
 @torch.compiler.disable
 def _across_ranks(x: Tensor, gather: bool) -> Any:
+    current_tape().mixes_samples = True
+    if world.size() == 1:
+        return x
     # The dry run follows values from one operation to the next, and should see this as one.
     if has_torch_function((x,)):
         return handle_torch_function(exchange, (x,), x, gather)

@@ -46,6 +46,7 @@ class Observation:
     exits: dict[str, Path] = field(default_factory=dict)
     awaiting_zero_weights: set[str] = field(default_factory=set)
     """Parameters whose gradient is zero only because other weights start at zero."""
+    mixes_samples: bool = False
 
     def absorb(self, other: "Observation", prefix: str = "") -> None:
         for name, theirs in other.terms.items():
@@ -54,6 +55,7 @@ class Observation:
             ours.paths = theirs.paths | ours.paths
             ours.count += theirs.count
         self.trained |= other.trained
+        self.mixes_samples |= other.mixes_samples
         self.last_use = other.last_use | self.last_use
         self.exits = other.exits | self.exits
         self.awaiting_zero_weights |= other.awaiting_zero_weights
@@ -102,6 +104,7 @@ def _observe_part(
         own_keys: list[TermKey] = list(forward.terms) if part.samples else []
         keys = sorted({key for keys in gather_objects("the dry run's terms", own_keys) for key in keys})
         plan.add_terms(keys)
+        observation.mixes_samples = forward.tape.mixes_samples
         # Every rank goes through every term, because another rank's backward may need this one's collectives.
         for key in keys:
             term = forward.terms.get(key)

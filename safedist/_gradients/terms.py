@@ -33,7 +33,7 @@ def flatten_terms(losses: Any, device: torch.device) -> dict[TermKey, Term]:
         elif value is not None:
             path = path or ("loss",)
             key = TermKey(path[0], "/".join(path), isinstance(value, Mean))
-            if key in terms:
+            if any(key.name == other.name for other in terms):
                 raise SafedistError(f"two loss terms are named {key.name}. Rename one.")
             if isinstance(value, Mean):
                 terms[key] = Term(_number(key.name, value.total, device), _number(key.name, value.count, device))

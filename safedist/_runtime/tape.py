@@ -26,6 +26,8 @@ class Tape:
     rehearsal: bool = False
     """A pass whose effects are undone: the dry run, or a counting pass."""
     evaluating: bool = False
+    mixes_samples: bool = False
+    """Whether `all_gather` or `all_sum` was called, which one process notes too."""
     signature: int = 0
     """A checksum of the collectives so far, or zero if there were none."""
     token: torch.Tensor | None = None

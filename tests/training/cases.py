@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from safedist import SafeTrainer, TrainerConfig
+from safedist import SafedistError, SafeTrainer, TrainerConfig
 from safedist.errors import SafedistWarning
 from tests.training import plain
 
@@ -122,9 +122,25 @@ def assert_close(actual, expected, tolerance=1e-9):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=tolerance)
 
 
-def assert_same(ranks, case):
+def assert_same(ranks, case, time_limit=120):
     """Every rank ends on the plain loop's weights and buffers. Returns rank 0's warnings."""
-    results, expected = ranks.run(fit, case), case.expected()
+    results, expected = ranks.run(fit, case, time_limit=time_limit), case.expected()
     for state, _ in results:
         assert_close(state, expected)
     return results[0][1]
+
+
+def caught_error(case, action=fit):
+    try:
+        action(case)
+    except SafedistError as error:
+        return str(error)
+    return None
+
+
+def error_of(ranks, case, action=fit):
+    """Rank 0's message. Every rank must raise a SafedistError, and be able to train afterwards."""
+    messages = ranks.run(caught_error, case, action)
+    assert all(messages), messages
+    assert_same(ranks, Case(steps=2))
+    return messages[0]

@@ -1,0 +1,113 @@
+"""Features drawn together at random, and the order of collectives that they lead to."""
+
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from safedist import Mean, all_gather
+from tests.training.cases import Case, assert_same, fit, layers
+
+
+class Drawn(Case):
+    threshold, routed, idle_steps, scalar, meeting, norm = 0.0, (), (), True, False, False
+
+    def model(self):
+        norm = nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten()) if self.norm else nn.Identity()
+        return layers(body=None, norm=norm, expert=None, head=None, auxiliary=None)
+
+    def terms(self, model, batch, step, gather):
+        x, y, index = batch
+        hidden = model.norm(model.body(x)).tanh()
+        routed = torch.isin(index, torch.tensor(self.routed, dtype=torch.long))
+        if routed.any():
+            hidden = torch.where(routed[:, None], model.expert(hidden), hidden)
+        scalars = {"all": (model.head(hidden) - y).square().mean()} if self.scalar else {}
+        if self.meeting:
+            scalars["meeting"] = gather(hidden).logsumexp(0).mean()
+        errors = None if step in self.idle_steps else (model.auxiliary(hidden) - y).abs()[y > self.threshold]
+        return scalars, errors
+
+    def loss(self, model, batch, step):
+        scalars, errors = self.terms(model, batch, step, all_gather)
+        return scalars | ({} if errors is None else {"masked": Mean(errors.sum(), len(errors))})
+
+    def plain_loss(self, model, batch, step):
+        scalars, errors = self.terms(model, batch, step, lambda value: value)
+        values = [*scalars.values(), *([] if errors is None else [errors.sum() / max(len(errors), 1)])]
+        return sum(values) if values else None
+
+
+@st.composite
+def cases(draw):
+    accumulation = draw(st.integers(1, 3))
+    return {
+        "samples": draw(st.integers(1, 20)),
+        "batch_size": draw(st.integers(1, 9)),
+        "accumulation": accumulation,
+        "threshold": draw(st.sampled_from([-9.0, 0.0, 1.5, 9.0])),
+        "routed": draw(st.lists(st.integers(0, 19), max_size=5)),
+        "idle_steps": draw(st.lists(st.integers(0, 5), max_size=4)),
+        "scalar": draw(st.booleans()),
+        # These two span one batch, where the plain loop's batch is the whole window.
+        "meeting": accumulation == 1 and draw(st.booleans()),
+        "norm": accumulation == 1 and draw(st.booleans()),
+        "max_grad_norm": draw(st.sampled_from([None, 0.3])),
+    }
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(world_size=st.integers(1, 4), drawn=cases())
+def test_any_combination_equals_the_plain_loop(pools, world_size, drawn):
+    assert_same(pools[world_size], Drawn(steps=6, **drawn))
+
+
+class Wide(Drawn):
+    """Large enough for several buckets, with the branch in a bucket of its own."""
+
+    def model(self):
+        model = super().model()
+        for name in ("expert", "head"):
+            model[name] = nn.Sequential(nn.Linear(4, 2**15), nn.Linear(2**15, 4))
+        return model
+
+
+def issued_collectives(case):
+    """Every call reaches the real back end, and is written down on its way."""
+
+    def spy(name, real, tensors, *args, group, **kwargs):
+        issued.append((name, group.group_name, (tensors[0] if name == "all_gather" else tensors).numel()))
+        return real(tensors, *args, group=group, **kwargs)
+
+    issued = []
+    with ExitStack() as spies:
+        for name in ("all_reduce", "all_gather", "broadcast"):
+            spies.enter_context(patch.object(dist, name, partial(spy, name, getattr(dist, name))))
+        fit(case)
+    return issued
+
+
+@pytest.mark.parametrize(
+    "features", [{}, {"norm": True}, {"meeting": True, "norm": True}, {"accumulation": 2}], ids=str
+)
+@pytest.mark.parametrize("routed", [(0,), (13, 21)], ids=["in-the-dry-run", "later"])
+def test_every_rank_issues_the_same_collectives_in_the_same_order(ranks, routed, features):
+    first, *others = ranks.run(issued_collectives, Wide(routed=routed, idle_steps=(2,), steps=5, **features))
+    assert len({group for _, group, _ in first}) >= 2
+    assert all(other == first for other in others)
+
+
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_an_update_is_one_reduction_and_one_small_message(pools, accumulation):
+    short, long = (
+        pools[2].run(issued_collectives, Case(steps=steps, accumulation=accumulation, samples=99))[0]
+        for steps in (2, 3)
+    )
+    assert len(long) - len(short) == 2
+    assert [size for name, _, size in long if name == "all_reduce"].count(58) == 3
