@@ -38,6 +38,7 @@ def read(root, text):
         f"  {IMAGE}   {MAP}  ".replace("/", "\\"),
         f"/{IMAGE} /home/maker/data/{MAP}",
         f"# image map\n./{IMAGE} ./{MAP}",
+        f'"rgb","depth map",focal_length\n{IMAGE},{MAP},518',
         f"{IMAGE} None 721.5\n{IMAGE} {MAP} 721.5",
     ],
 )
@@ -50,6 +51,7 @@ def test_an_untidy_list_gives_the_pair_of_a_clean_one(root, text):
     [
         (f"\n{IMAGE} gone.png 518", r"train\.txt, line 2: there is no file gone\.png"),
         (f"my photos/gone.jpg {MAP}", r"line 1: there is no file my photos/gone\.jpg"),
+        (f"{IMAGE} {MAP}\nimage map", r"line 2: expected the paths of an image and its map"),
         ("alone.png", r"line 1: expected the paths of an image and its map"),
         (f"{IMAGE} None", r"train\.txt lists no image with a map"),
         ("", r"train\.txt lists no image with a map"),

@@ -13,6 +13,8 @@ from safedist.tasks._images import read_raw, read_rgb
 
 _SEPARATOR = re.compile(r"[\s,;]+")
 _FOCAL_LENGTH = re.compile(r"""[\s,;]"?\d+([.,]\d*)?(e\+?\d+)?"?$""", re.IGNORECASE)
+# Column names, such as `image,label`: a path would have a digit, a dot or a slash.
+_HEADER = re.compile(r"[^\d./\\]+")
 
 
 class Pair(NamedTuple):
@@ -39,12 +41,12 @@ def read_pairs(root: Path, name: str, key: str, target_root: Path | None = None)
         )
     folders = list(dict.fromkeys([path.parent, root]))
     target_folders = [target_root] if target_root else folders
-    pairs = []
-    for number, line in read_lines(path):
-        line = line.strip(",; \t")
-        if line and not line.startswith("#"):
-            pair = _parse(line, folders, target_folders, f"{path}, line {number}")
-            pairs += [pair] if pair else []
+    lines = [(number, line.strip(",; \t")) for number, line in read_lines(path)]
+    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    if lines and _HEADER.fullmatch(lines[0][1]):
+        del lines[0]
+    parsed = (_parse(line, folders, target_folders, f"{path}, line {number}") for number, line in lines)
+    pairs = [pair for pair in parsed if pair]
     if not pairs:
         raise SafedistError(f"{path} lists no image with a map. Put an image and its map on each line.")
     return pairs
