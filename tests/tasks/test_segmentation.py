@@ -111,7 +111,7 @@ def test_mining_keeps_the_hard_pixels_of_the_global_batch(ranks, kind, dtype):
 
     total, count, sent = zip(*ranks.run(mine_a_share, pixel_losses * valid, valid), strict=True)
 
-    assert sum(total) / sum(count) == pytest.approx(plain_mining(pixel_losses[valid].double()), rel=1e-6)
+    torch.testing.assert_close(sum(total) / sum(count), plain_mining(pixel_losses[valid].double()), rtol=1e-6, atol=0)
     assert set(sent) == {2 if kind == "mostly-hard" else 2 + 256 * dtype.itemsize}
 
 
