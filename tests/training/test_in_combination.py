@@ -1,12 +1,9 @@
 """Features drawn together at random, and the order of collectives that they lead to."""
 
-from contextlib import ExitStack
-from functools import partial
-from unittest.mock import patch
+import json
 
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -78,19 +75,16 @@ class Wide(Drawn):
         return model
 
 
+def flight_record():
+    return json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]
+
+
 def issued_collectives(case):
-    """Every call reaches the real back end, and is written down on its way."""
-
-    def spy(name, real, tensors, *args, group, **kwargs):
-        issued.append((name, group.group_name, (tensors[0] if name == "all_gather" else tensors).numel()))
-        return real(tensors, *args, group=group, **kwargs)
-
-    issued = []
-    with ExitStack() as spies:
-        for name in ("all_reduce", "all_gather", "broadcast"):
-            spies.enter_context(patch.object(dist, name, partial(spy, name, getattr(dist, name))))
-        fit(case)
-    return issued
+    """As the back end recorded them, so those from inside DDP are there too."""
+    last = max((entry["record_id"] for entry in flight_record()), default=-1)
+    fit(case)
+    entries = [entry for entry in flight_record() if entry["record_id"] > last]
+    return [(entry["profiling_name"], entry["process_group"][0], entry["input_sizes"]) for entry in entries]
 
 
 @pytest.mark.parametrize(
@@ -110,4 +104,4 @@ def test_an_update_is_one_reduction_and_one_small_message(pools, accumulation):
         for steps in (2, 3)
     )
     assert len(long) - len(short) == 2
-    assert [size for name, _, size in long if name == "all_reduce"].count(58) == 3
+    assert [size for name, _, size in long if name == "gloo:all_reduce"].count([[58]]) == 3

@@ -1,0 +1,102 @@
+"""Training jobs that take turns step by step, so that each meets the same machine at nearly the same moment."""
+
+import multiprocessing
+import os
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchvision", "safedist.trainer"])
+
+
+class Turn:
+    """A job calls this once in each step. It reports the time since the last call, and waits to go on."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._started = connection, time.perf_counter()
+
+    def __call__(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.report(time.perf_counter() - self._started)
+        self._started = time.perf_counter()
+
+    def report(self, value: Any) -> None:
+        self._connection.send(value)
+        self._connection.recv()
+
+
+def _serve(job: Callable[[Turn], None], connection: Any, environment: dict[str, str], folder: str) -> None:
+    os.environ.update(environment)
+    os.chdir(folder)
+    os.dup2(os.open(f"rank-{environment['RANK']}.log", os.O_WRONLY | os.O_CREAT), 2)
+    torch.set_num_threads(1)
+    job(Turn(connection))
+
+
+class Job:
+    """Real ranks over loopback, with one thread each."""
+
+    def __init__(self, job: Callable[[Turn], None], ranks: int) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._processes, self._connections = [], []
+        for rank in range(ranks):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0}
+            place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+            ours, theirs = _CONTEXT.Pipe()
+            environment = {name: str(value) for name, value in place.items()}
+            self._processes.append(_CONTEXT.Process(target=_serve, args=(job, theirs, environment, self._folder.name)))
+            self._processes[-1].start()
+            self._connections.append(ours)
+            theirs.close()
+
+    def receive(self) -> list[Any]:
+        try:
+            return [connection.recv() for connection in self._connections]
+        except (EOFError, ConnectionError):
+            with open(f"{self._folder.name}/rank-0.log") as log:
+                raise SystemExit(f"a job failed:\n{log.read()}") from None
+
+    def step(self) -> float:
+        for connection in self._connections:
+            connection.send(None)
+        return max(self.receive())
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        self._folder.cleanup()
+
+
+def take_turns(
+    contenders: dict[str, Callable[[Turn], None]], ranks: int, steps: int, warm_up: int = 8
+) -> dict[str, list[float]]:
+    """The seconds of each step, on the slowest rank."""
+    jobs = {name: Job(job, ranks) for name, job in contenders.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    try:
+        for job in jobs.values():
+            job.receive()
+        for step in range(warm_up + steps):
+            for name in list(jobs)[:: 1 if step % 2 else -1]:
+                seconds[name].append(jobs[name].step())
+    finally:
+        for job in jobs.values():
+            job.close()
+    return {name: values[warm_up:] for name, values in seconds.items()}
+
+
+def with_spread(values: list[float], form: str) -> str:
+    low, median, high = statistics.quantiles(values, n=4)
+    return f"{median:{form}} ({low:{form}} to {high:{form}})"

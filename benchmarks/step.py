@@ -1,0 +1,149 @@
+"""The time of a training step, beside hand-written DDP, accelerate and Lightning."""
+
+import argparse
+import itertools
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torchvision
+from _turns import Turn, take_turns, with_spread
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from safedist import SafeTrainer, TrainerConfig
+
+ENDLESS = 10**6
+
+
+@dataclass
+class Work:
+    name: str
+    batch_size: int
+    device: str
+    ranks: int
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        if self.name == "resnet18":
+            return torchvision.models.resnet18(num_classes=10)
+        # Without this initialisation, 48 layers shrink the gradients to denormal numbers, which are slow.
+        hidden = [nn.Linear(256, 256) for _ in range(48)]
+        for layer in hidden:
+            nn.init.orthogonal_(layer.weight)
+        return nn.Sequential(*itertools.chain(*((layer, nn.Tanh()) for layer in hidden[:-1])), hidden[-1])
+
+    def dataset(self) -> TensorDataset:
+        shape = (3, 96, 96) if self.name == "resnet18" else (256,)
+        count = 50 * self.batch_size
+        return TensorDataset(torch.randn(count, *shape), torch.randint(10, (count,)))
+
+    def optimizer(self, model: nn.Module, **options: Any) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(model.parameters(), lr=1e-5, **options)
+
+    def loader_of_one_rank(self, dataset: TensorDataset, **options: Any) -> DataLoader:
+        return DataLoader(dataset, self.batch_size // self.ranks, **options)
+
+
+def hand_written(work: Work, turn: Turn) -> None:
+    device = torch.device(work.device, int(os.environ["RANK"])) if work.device == "cuda" else torch.device("cpu")
+    dist.init_process_group("nccl" if work.device == "cuda" else "gloo")
+    model, dataset = nn.parallel.DistributedDataParallel(work.model().to(device)), work.dataset()
+    optimizer, sampler = work.optimizer(model), DistributedSampler(dataset)
+    loader = work.loader_of_one_rank(dataset, sampler=sampler)
+    for epoch in range(ENDLESS):
+        sampler.set_epoch(epoch)
+        for inputs, labels in loader:
+            turn()
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
+            optimizer.step()
+
+
+def with_accelerate(work: Work, turn: Turn) -> None:
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=work.device == "cpu"), work.model()
+    model, optimizer, loader = accelerator.prepare(
+        model, work.optimizer(model), work.loader_of_one_rank(work.dataset(), shuffle=True)
+    )
+    assert accelerator.num_processes == work.ranks
+    for _ in range(ENDLESS):
+        for inputs, labels in loader:
+            turn()
+            optimizer.zero_grad()
+            accelerator.backward(F.cross_entropy(model(inputs), labels))
+            optimizer.step()
+
+
+def with_lightning(work: Work, turn: Turn) -> None:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = work.model()
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            turn()
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return work.optimizer(self.model)
+
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        accelerator=work.device, devices=work.ranks, strategy="ddp", max_epochs=ENDLESS, logger=False, **quiet
+    )
+    trainer.fit(Module(), work.loader_of_one_rank(work.dataset(), shuffle=True))
+
+
+def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool = False) -> None:
+    class Trainer(SafeTrainer):
+        def compute_loss(self, batch: Any) -> torch.Tensor:
+            turn()
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+    model = work.model().to(work.device)
+    if tuned:
+        model.to(memory_format=torch.channels_last)
+    loader = DataLoader(work.dataset(), work.batch_size, shuffle=True)
+    config = TrainerConfig(max_epochs=ENDLESS, checkpoint_every=ENDLESS, batch_norm=batch_norm, device=work.device)
+    Trainer(model, work.optimizer(model, fused=tuned or None), loader, config).fit()
+
+
+def compare(work: Work, steps: int, only: list[str] | None) -> None:
+    contenders = {
+        "hand-written DDP": hand_written,
+        "hand-written DDP again": hand_written,
+        "accelerate": with_accelerate,
+        "Lightning": with_lightning,
+        "safedist": with_safedist,
+        "safedist, tuned": partial(with_safedist, tuned=True),
+    }
+    if work.name == "resnet18":
+        contenders["safedist, sync"] = partial(with_safedist, batch_norm="sync")
+        contenders["safedist, sync, tuned"] = partial(with_safedist, batch_norm="sync", tuned=True)
+    chosen = {name: job for name, job in contenders.items() if not only or name in (*only, "hand-written DDP")}
+    seconds = take_turns({name: partial(job, work) for name, job in chosen.items()}, work.ranks, steps)
+    print(f"{work.name}, batch {work.batch_size}, {work.ranks} ranks on {work.device}: median (quartiles) of {steps}")
+    for name, values in seconds.items():
+        ratios = [ours / theirs for ours, theirs in zip(values, seconds["hand-written DDP"], strict=True)]
+        print(f"  {name:24}{with_spread([1e3 * value for value in values], '.1f'):28} ms  {with_spread(ratios, '.3f')}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--nproc", type=int, default=2)
+    parser.add_argument("--model", choices=["mlp", "resnet18"])
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--only", nargs="+", help="contenders to run beside hand-written DDP")
+    options = parser.parse_args()
+    for name, batch_size, steps in (("mlp", 64, 300), ("resnet18", 32, 60)):
+        if options.model in (None, name):
+            compare(Work(name, batch_size, options.device, options.nproc), options.steps or steps, options.only)
