@@ -13,7 +13,7 @@ from torch import nn
 from safedist._data.feed import Feed
 from safedist._data.parts import Part
 from safedist._evaluation.catalogue import Metrics, adopt
-from safedist._evaluation.model_state import eval_mode, first_ranks_buffers
+from safedist._evaluation.model_state import batch_statistics_concerns, eval_mode, first_ranks_buffers
 from safedist._evaluation.tally import Tally
 from safedist._runtime import notices
 from safedist._runtime.activity import phase
@@ -41,7 +41,8 @@ class Evaluator:
             with tally.counting(), eval_mode(self._model), first_ranks_buffers(self._model, self._device):
                 _Pass(feed, eval_step, tally).run(is_interrupted)
                 scores = tally.scores()
-        for concern in tally.concerns:
+                concerns = [*tally.concerns, *batch_statistics_concerns(self._model)]
+        for concern in concerns:
             if concern not in self._warned:
                 self._warned.add(concern)
                 notices.warn(concern)
@@ -84,7 +85,7 @@ class _Pass:
         for part in parts:
             if part.samples:
                 self._eval_step(part.batch)
-                self._tally.note_batch(self._batches, part.samples)
+                self._tally.note_batch(self._batches, part)
             self._batches += 1
             self._samples += part.total
             self._digest = zlib.crc32(f"{part.total} {part.digest}".encode(), self._digest)

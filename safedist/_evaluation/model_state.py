@@ -26,6 +26,20 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def batch_statistics_concerns(model: nn.Module) -> Iterator[str]:
+    names = [
+        name or "the model"
+        for name, module in model.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
+    ]
+    if names and world.size() > 1:
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield (
+            f"the scores depend on the number of ranks: in evaluation, batch norm in {names[0]}{others} takes its "
+            "statistics from each rank's part of a batch. Give it track_running_stats=True, and leave it in eval mode."
+        )
+
+
 @contextmanager
 def first_ranks_buffers(model: nn.Module, device: torch.device) -> Iterator[None]:
     """The scores are then those of the model that gets saved, also where each rank keeps its own statistics."""

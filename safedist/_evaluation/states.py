@@ -16,7 +16,7 @@ from torchmetrics.aggregation import SumMetric
 from torchmetrics.image import RootMeanSquaredErrorUsingSlidingWindow
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
-from safedist._runtime.fingerprints import fingerprint
+from safedist._evaluation.signatures import fields, is_blank, signature
 from safedist.errors import SafedistError
 
 _UNWEIGHTED = (None, dim_zero_mean, torch.mean)
@@ -78,15 +78,8 @@ def _attributes(metric: Metric) -> dict[str, Any]:
     return {name: value for name, value in {**vars(metric), **metric._buffers}.items() if name not in skipped}
 
 
-def _signature(value: Any) -> int:
-    if isinstance(value, Mapping):
-        value = list(value.items())
-    size = len(value) if isinstance(value, list | set) else 0
-    return fingerprint([value, size])
-
-
-def _is_zero(value: Any) -> bool:
-    return not value.any() if isinstance(value, Tensor) else type(value) in (int, float) and value == 0
+def is_users(metric: Metric) -> bool:
+    return not type(metric).update.__module__.startswith("torchmetrics.")
 
 
 @dataclass
@@ -98,6 +91,10 @@ class Share:
     """For a state that grows, its new entries by the number of their batch. For a sum, its increase."""
     unmergeable: dict[str, int | None]
     """The signature of each value that changed and has no rule for merging. It is None if the value accumulates."""
+    start: int
+    """The signature of the states after the reset, which a metric may let some outlive."""
+    fault: str | None
+    """What the metric did that rules out merging, and the cure."""
 
 
 class Recording:
@@ -108,13 +105,18 @@ class Recording:
         self._reductions = _reductions(metric)
         self._start: dict[str, Any] = {}
         self._lengths: dict[str, list[tuple[int, int]]] = {}
+        self._first_entries: dict[str, int] = {}
+        self._inside = len(take_over(metric))
         for name in self._reductions:
             self._follow(name, getattr(metric, name))
         self._at_start = self._signatures()
         self._after_first_batch: dict[str, int] | None = None
         # After one batch, a count that is equal on all ranks by chance looks like a constant, but for its start.
-        is_users = not type(metric).update.__module__.startswith("torchmetrics.")
-        self._likely_counts = {name for name, value in self._ruleless().items() if is_users and _is_zero(value)}
+        self._likely_counts = {name for name, value in self._ruleless().items() if is_users(metric) and is_blank(value)}
+
+    @property
+    def outlives_reset(self) -> bool:
+        return type(self.metric).reset is not Metric.reset
 
     def _follow(self, name: str, state: Any) -> None:
         start = self._start[name] = list(state) if isinstance(state, list) else torch.as_tensor(state).clone()
@@ -123,6 +125,8 @@ class Recording:
 
     def _ruleless(self) -> dict[str, Any]:
         values = _attributes(self.metric)
+        for name, value in list(values.items()) if is_users(self.metric) else ():
+            values |= fields(name, value)
         if not isinstance(self.metric, PearsonCorrCoef | NormalizedRootMeanSquaredError):
             for name, reduction in self._reductions.items():
                 if name not in self._lengths and reduction in (*_UNWEIGHTED, dim_zero_cat):
@@ -130,15 +134,18 @@ class Recording:
         return values
 
     def _signatures(self) -> dict[str, int]:
-        return {name: _signature(value) for name, value in self._ruleless().items()}
+        return {name: signature(value) for name, value in self._ruleless().items()}
 
     def note_batch(self, number: int) -> None:
         # update() may itself declare states, once it knows their shape.
         for name in list(self._reductions)[len(self._start) :]:
             self._follow(name, self.metric._defaults[name])
         for name, lengths in self._lengths.items():
-            if (length := len(getattr(self.metric, name))) != lengths[-1][1]:
-                lengths.append((number, length))
+            state = getattr(self.metric, name)
+            if len(state) != lengths[-1][1]:
+                lengths.append((number, len(state)))
+                if name not in self._first_entries:
+                    self._first_entries[name] = signature(state[:])
         if self._after_first_batch is None and self.metric.update_called:
             self._after_first_batch = self._signatures()
 
@@ -147,34 +154,45 @@ class Recording:
             return True
         # A wrapper does not count its updates, and a class may fill its states by a method of its own.
         return self._signatures() != self._at_start or any(
-            _signature(getattr(self.metric, name)) != _signature(start) for name, start in self._start.items()
+            signature(getattr(self.metric, name)) != signature(start) for name, start in self._start.items()
         )
 
     def share(self) -> Share | None:
         if not self._was_updated():
             return None
         unmergeable: dict[str, int | None] = {}
-        for name, signature in self._signatures().items():
-            if signature != self._at_start.get(name):
-                kept_changing = self._after_first_batch and signature != self._after_first_batch.get(name)
-                unmergeable[name] = None if kept_changing or name in self._likely_counts else signature
-        return Share(self.metric.update_count, {name: self._added_to(name) for name in self._start}, unmergeable)
+        for name, latest in self._signatures().items():
+            if latest != self._at_start.get(name):
+                kept_changing = self._after_first_batch and latest != self._after_first_batch.get(name)
+                unmergeable[name] = None if kept_changing or name in self._likely_counts else latest
+        added = {name: self._added_to(name) for name in self._start}
+        return Share(self.metric.update_count, added, unmergeable, signature(self._start), self._fault())
+
+    def _fault(self) -> str | None:
+        if len(take_over(self.metric)) != self._inside:
+            return "makes metrics in update(), so the ranks may hold different ones.\nMake them all in __init__."
+        for name, first in self._first_entries.items():
+            lengths = [length for _, length in self._lengths[name]]
+            if lengths != sorted(lengths) or signature(getattr(self.metric, name)[: lengths[1]]) != first:
+                return (
+                    f"changes the earlier entries of its state {name!r}, so the ranks' entries cannot be joined.\n"
+                    "Only append in update(), and join, sort or add up in compute()."
+                )
+        return None
 
     def _added_to(self, name: str) -> Any:
         state, start = getattr(self.metric, name), self._start[name]
         if name in self._lengths:
-            spans = [(number, first, last) for (_, first), (number, last) in pairwise(self._lengths[name])]
-            if any(last < first for _, first, last in spans):
-                # The metric has joined or dropped entries, so their batches are no longer known.
-                return {0: state}
-            return {number: state[first:last] for number, first, last in spans}
+            return {number: state[first:last] for (_, first), (number, last) in pairwise(self._lengths[name])}
         state = torch.as_tensor(state)
         return state - start if self._reductions[name] is dim_zero_sum and start.any() else state
 
     def merge(self, shares: Sequence[Share]) -> None:
         """Gives this rank's metric the states of the ranks that updated it, which come in rank order."""
-        if len(shares) > 1:
-            self._refuse_unmergeable(shares)
+        is_updated = self._was_updated()
+        if len(shares) == 1 and is_updated:
+            return
+        self._refuse_unmergeable(shares, is_updated)
         states = {name: [share.states[name] for share in shares] for name in self._start}
         merged = {name: self._interleaved(name, states.pop(name)) for name in self._lengths}
         states = {name: [state.to(self.metric.device) for state in column] for name, column in states.items()}
@@ -185,16 +203,24 @@ class Recording:
             setattr(self.metric, name, state)
         self.metric._update_count, self.metric._computed = max(sum(share.updates for share in shares), 1), None
 
-    def _refuse_unmergeable(self, shares: Sequence[Share]) -> None:
+    def _refuse_unmergeable(self, shares: Sequence[Share], is_updated: bool) -> None:
         kind = type(self.metric).__name__
+        if fault := next((share.fault for share in shares if share.fault), None):
+            raise SafedistError(f"{kind} {fault}")
+        if self.outlives_reset and any(share.start != signature(self._start) for share in shares):
+            raise SafedistError(
+                f"{kind} keeps states through reset() that differ between ranks.\n"
+                "Fill them in eval_step, or from the same data on every rank."
+            )
         for name in sorted({name for share in shares for name in share.unmergeable}):
             signatures = {share.unmergeable.get(name) for share in shares}
-            if len(signatures) == 1 and None not in signatures:
+            # An attribute does not travel, so even a constant one is missing on a rank that has not updated.
+            if len(signatures) == 1 and None not in signatures and (is_updated or name in self._reductions):
                 continue
             if name not in self._reductions:
                 raise SafedistError(
                     f"{kind} keeps results in the plain attribute {name!r}, which cannot be merged across ranks.\n"
-                    f"Declare it with self.add_state({name!r}, ...), as a sum or a list."
+                    "Declare them with self.add_state, as sums or lists. Keep a mere cache outside the metric."
                 )
             reduction = {None: "None", dim_zero_cat: "'cat' on a tensor that does not start empty"}
             raise SafedistError(
@@ -233,7 +259,18 @@ class Recording:
             return states[0]
         if isinstance(self.metric, PearsonCorrCoef) and reduction is None:
             return torch.stack(states)
-        return states[0] if reduction in (*_UNWEIGHTED, dim_zero_cat) else reduction(torch.stack(states))
+        if reduction in (*_UNWEIGHTED, dim_zero_cat):
+            return states[0]
+        # A sound rule gives the same result with one more rank that has seen nothing. A mean does not.
+        merged = reduction(torch.stack(states))
+        padded = reduction(torch.stack([*states, self._start[name].to(states[0]).expand_as(states[0])]))
+        if not merged.shape == padded.shape == states[0].shape or not merged.allclose(padded, equal_nan=True):
+            raise SafedistError(
+                f"the state {name!r} of {type(self.metric).__name__} has a dist_reduce_fx whose result depends on the "
+                "number of ranks.\nIt must reduce dimension 0 alone, and the state's default must add nothing to it. "
+                "For a mean, keep a total and a count with dist_reduce_fx='sum'."
+            )
+        return merged
 
 
 def _pooled_targets(states: Mapping[str, list[Tensor]]) -> dict[str, Tensor]:

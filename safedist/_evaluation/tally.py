@@ -2,14 +2,16 @@
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+from safedist._data.parts import Part
 from safedist._evaluation.catalogue import Metrics, members
-from safedist._evaluation.misuse import UsageWatch, concerns
+from safedist._evaluation.misuse import Usage, UsageWatch
 from safedist._evaluation.scores import flatten
 from safedist._evaluation.states import Recording, Share, reset, take_over
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
+from safedist._runtime.randomness import seed_streams
 from safedist._wording import by_ranks
 from safedist.errors import SafedistError
 
@@ -26,8 +28,15 @@ class Tally:
         self._places = {name: [places[id(metric)] for metric in tree] for name, tree in trees.items()}
         self._reset()
         self._recordings = [Recording(metric) for metric in self._metrics]
-        self._watches = [UsageWatch(metric) for metric in self._metrics] if world.size() > 1 else []
+        self._watches = [
+            UsageWatch(*pair) for pair in zip(self._names(), self._metrics, strict=True) if world.size() > 1
+        ]
         self._merged: set[int] = set()
+
+    def _names(self) -> list[str]:
+        """For each metric, the name of the first member that it is part of."""
+        owners = {place: name for name, places in reversed(self._places.items()) for place in places}
+        return [owners[place] for place in sorted(owners)]
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -42,16 +51,17 @@ class Tally:
         for metric in self._metrics:
             reset(metric)
 
-    def note_batch(self, number: int, samples: int) -> None:
+    def note_batch(self, number: int, part: Part) -> None:
         for recording in self._recordings:
             recording.note_batch(number)
         for watch in self._watches:
-            watch.note_batch(number, samples)
+            watch.note_batch(number, part)
 
     def scores(self) -> dict[str, float]:
         """The same numbers, or the same error, on every rank."""
-        shares = self._gather_shares()
-        self._review_usage()
+        shares, usages = self._gather()
+        for watch, by_rank in zip(self._watches, zip(*usages, strict=True), strict=True):
+            self.concerns += watch.concerns(by_rank)
         outcomes: dict[str, dict[str, float] | str] = {}
         for name, places in self._places.items():
             # update() may set attributes that compute() needs, so the work falls to a rank that has updated.
@@ -60,33 +70,37 @@ class Tally:
                 self.concerns.append(f"eval_step never updated metric {name!r}, so it has no score.")
             elif updated.index(max(updated)) == world.rank():
                 outcomes[name] = self._outcome(name, shares)
+        # States that outlive the reset must be whole on every rank. Whichever rank computes has named any fault.
+        for place, recording in enumerate(self._recordings):
+            if recording.outlives_reset:
+                with suppress(Exception):
+                    self._merge(place, shares)
         for others in gather_objects("the scores", outcomes):
             outcomes |= others
         return _joined({name: outcomes[name] for name in self._order if name in outcomes})
 
-    def _gather_shares(self) -> list[list[Share | None]]:
+    def _gather(self) -> tuple[Sequence[list[Share | None]], Sequence[list[Usage]]]:
         layout = ", ".join(f"{name} ({type(member).__name__})" for name, member in self._members.items())
-        own = (layout, [recording.share() for recording in self._recordings])
-        layouts, shares = zip(*gather_objects("the metrics' states", own), strict=True)
+        own = (layout, [recording.share() for recording in self._recordings], [w.usage() for w in self._watches])
+        layouts, shares, usages = zip(*gather_objects("the metrics' states", own), strict=True)
         if len(set(layouts)) > 1 or len(set(map(len, shares))) > 1:
             table = "\n".join(f"  {ranks}: {text or 'none'}" for ranks, text in by_ranks(layouts))
             raise SafedistError(f"the ranks have different metrics.\n{table}\nBuild the same ones on every rank.")
-        return list(shares)
+        return shares, usages
 
-    def _review_usage(self) -> None:
-        by_rank = gather_objects("the use of the metrics", [watch.usage() for watch in self._watches])
-        for place, usages in enumerate(zip(*by_rank, strict=True)):
-            name = next(name for name, places in self._places.items() if place in places)
-            self.concerns += concerns(name, self._metrics[place], usages)
+    def _merge(self, place: int, shares: Sequence[Sequence[Share | None]]) -> None:
+        updates = [share for own in shares if (share := own[place])]
+        if updates and world.size() > 1 and place not in self._merged:
+            self._recordings[place].merge(updates)
+            self._merged.add(place)
 
     def _outcome(self, name: str, shares: Sequence[Sequence[Share | None]]) -> dict[str, float] | str:
         member = self._members[name]
         try:
             for place in self._places[name]:
-                updates = [share for own in shares if (share := own[place])]
-                if updates and world.size() > 1 and place not in self._merged:
-                    self._recordings[place].merge(updates)
-                    self._merged.add(place)
+                self._merge(place, shares)
+            # compute() may draw, as the kernel inception distance does, and each rank has a stream of its own.
+            seed_streams(0, member.device)
             return flatten(name, member.compute(), bare_keys=getattr(member, "bare_keys", False))
         except SafedistError as error:
             return f"metric {name!r}: {error}"

@@ -11,7 +11,7 @@ from torchmetrics import classification as cl
 from torchmetrics import clustering, detection, nominal, retrieval, segmentation, wrappers
 from torchmetrics import regression as rg
 
-from tests.evaluation.harness import scorer, warnings_heard
+from tests.evaluation.harness import refusal, rows, scorer, warnings_heard
 
 SAMPLES = 23
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree"]
@@ -270,3 +270,41 @@ def test_scores_are_those_of_a_plain_loop(pools, family, world_size, batch_size)
         assert first == expected
         assert repr(first) == repr(second) == repr(results[0][0])
         assert heard == []
+
+
+GUESSES = torch.tensor([[0.9, 0.2], [0.6, 0.7], [0.1, 0.8], [0.3, 0.4]])
+MASKS = torch.tensor([[[0, 1, 1]], [[0, 0, 1]], [[1, 1, 0]], [[1, 0, 0]]])
+# A metric, its first arguments, a last one that two ranks can share, and one that they cannot.
+SENSITIVE = {
+    "groups": (partial(cl.BinaryGroupStatRates, 2), (GUESSES[:, 0], MASKS[:, 0, 1]), [0, 1, 1, 0], [0, 0, 1, 1]),
+    "fairness": (partial(cl.BinaryFairness, 2), (GUESSES[:, 1], MASKS[:, 0, 1]), [0, 1, 1, 0], [0, 0, 1, 1]),
+    "ranking": (partial(cl.MultilabelRankingLoss, 2), (GUESSES,), [[0, 1], [0, 0]] * 2, [[0, 1]] * 2 + [[0, 0]] * 2),
+    "dice": (
+        partial(segmentation.GeneralizedDiceScore, 2, input_format="index"),
+        (MASKS,),
+        MASKS.flip(0).tolist(),
+        [[[0, 1, 1]]] * 2 + [[[0, 0, 0]]] * 2,
+    ),
+}
+
+
+def evaluate_sensitive(name, last, batch_size):
+    make, first, _, _ = SENSITIVE[name]
+    return scorer({"m": make()}, rows(*first, torch.tensor(last), batch_size=batch_size)).evaluate()
+
+
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_metric_is_refused_just_where_the_split_would_change_its_score(pools, name):
+    make, first, harmless, harmful = SENSITIVE[name]
+
+    def plain(last, batch_size):
+        metric = make()
+        for batch in rows(*first, torch.tensor(last), batch_size=batch_size):
+            metric.update(*batch)
+        return pytest.approx(flat("m", metric.compute()), nan_ok=True)
+
+    assert plain(harmful, 2).expected != plain(harmful, 4)
+    for message in pools[2].run(refusal, evaluate_sensitive, name, harmful, 4):
+        assert message.startswith("metric 'm' cannot give the score of one process")
+    assert pools[2].run(evaluate_sensitive, name, harmless, 4) == [plain(harmless, 4)] * 2
+    assert pools[2].run(evaluate_sensitive, name, harmful, 1) == [plain(harmful, 1)] * 2

@@ -1,11 +1,13 @@
 """Users' own Metric subclasses: merged exactly, or refused by name."""
 
+import os
 from collections import Counter
 from io import StringIO
+from types import SimpleNamespace
 
 import pytest
 import torch
-from torchmetrics import CatMetric, MeanMetric, Metric, MetricCollection, SumMetric
+from torchmetrics import CatMetric, CriticalSuccessIndex, MeanMetric, Metric, MetricCollection, SumMetric
 from torchmetrics.aggregation import RunningMean
 from torchmetrics.classification import BinaryAccuracy, BinaryPrecision, BinaryRecall
 from torchmetrics.image import PeakSignalNoiseRatioWithBlockedEffect, StructuralSimilarityIndexMeasure
@@ -87,10 +89,10 @@ class Bare(SumMetric):
 class KeepsItsReference(SumMetric):
     """Like the Fréchet distance with reset_real_features=False, filled before training on every rank."""
 
-    def __init__(self):
+    def __init__(self, reference=100):
         super().__init__()
         self.add_state("reference", torch.tensor(0.0), dist_reduce_fx="sum")
-        self.reference += 100
+        self.reference += reference
 
     def reset(self):
         reference = self.reference
@@ -99,6 +101,20 @@ class KeepsItsReference(SumMetric):
 
     def compute(self):
         return self.reference + self.sum_value
+
+
+class Delegates(SumMetric):
+    def __init__(self):
+        super().__init__()
+        self.helper = SimpleNamespace(seen=[])
+
+    def update(self, values):
+        self.helper.seen += values.tolist()
+
+
+class MakesChildren(SumMetric):
+    def update(self, values):
+        self.child = SumMetric()
 
 
 def summed(result):
@@ -129,10 +145,6 @@ MERGED = {
         lambda: OneState([], None, lambda was, new: was + [f"{x:.0f}" for x in new], lambda all: int("".join(all))),
         {"own": 3141592},
     ),
-    "list that is kept joined": (
-        lambda: OneState([], "cat", lambda was, new: [torch.cat([*was, new])], lambda all: torch.cat(all).sum()),
-        {"own": 25},
-    ),
     "first of tied values": (
         lambda: OneState([], "cat", lambda was, new: [*was, new], lambda all: torch.cat(all).argmin()),
         {"own": 1},
@@ -143,6 +155,10 @@ MERGED = {
     "state declared in update": (DeclaresLate, {"own": 25}),
     "bare keys": (Bare, {"total": 25, "parts/ones/0": 1, "parts/ones/1": 1}),
     "state that outlives reset": (KeepsItsReference, {"own": 125}),
+    "random draw": (
+        lambda: summed(lambda total: torch.rand(())),
+        {"own": torch.rand((), generator=torch.Generator().manual_seed(0)).item()},
+    ),
 }
 REFUSED = {
     "mean": (
@@ -163,6 +179,21 @@ REFUSED = {
     ),
     "plain list": (lambda: Unregistered([], lambda was, values: [*was, values]), "plain attribute 'seen'"),
     "plain count": (lambda: Unregistered(0, lambda was, values: was + len(values)), "plain attribute 'seen'"),
+    "plain set": (lambda: Unregistered(set(), lambda was, values: was | {*values}), "plain attribute 'seen'"),
+    "helper object": (Delegates, "plain attribute 'helper.seen'"),
+    "own mean": (
+        lambda: OneState(torch.tensor(0.0), lambda stack: stack.mean(0), lambda was, values: values.mean()),
+        "dist_reduce_fx whose result depends on the number of ranks",
+    ),
+    "sum over every dimension": (
+        lambda: OneState(torch.zeros(2), torch.sum, lambda was, values: was + values.sum()),
+        "must reduce dimension 0 alone",
+    ),
+    "children made in update": (MakesChildren, "MakesChildren makes metrics in update()"),
+    "reference from each rank's own data": (
+        lambda: KeepsItsReference(os.getpid()),
+        "keeps states through reset() that differ between ranks",
+    ),
     "plain Counter": (
         lambda: Unregistered(Counter(), lambda was, values: was + Counter(values.tolist())),
         "plain attribute 'seen'",
@@ -175,7 +206,11 @@ REFUSED = {
     "too many numbers": (lambda: summed(lambda total: torch.zeros(1000, 1000)), "more than 100,000 numbers"),
     "failing compute": (lambda: summed(lambda total: 1 // 0), "ZeroDivisionError"),
 }
-METRICS = {name: make for name, (make, _) in (MERGED | REFUSED).items()} | {"cat": CatMetric}
+REWRITTEN = {
+    "joined": lambda: OneState([], "cat", lambda was, new: [torch.cat([*was, new])], lambda all: all[0].sum()),
+    "sorted": lambda: OneState(torch.empty(0), "cat", lambda was, new: torch.cat([was, -new]).sort()[0], min),
+}
+METRICS = {name: make for name, (make, _) in (MERGED | REFUSED).items()} | REWRITTEN | {"cat": CatMetric}
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
@@ -191,6 +226,44 @@ def test_every_rank_refuses_by_name_and_can_go_on(ranks, name, batch_size):
         assert message.startswith("metric 'own'")
         assert REFUSED[name][1] in message
     assert ranks.run(evaluate, "cat") == [IN_ORDER] * ranks.world_size
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_state_whose_entries_are_rewritten_is_refused(pools, name):
+    assert all(
+        "changes the earlier entries of its state 'kept'" in text for text in pools[2].run(refusal, evaluate, name)
+    )
+
+
+def gather_reference_once():
+    def on_batch(trainer, batch):
+        metric = trainer.metrics["own"]
+        if not scores:
+            metric.reference += batch[0].sum()
+        elif 9 in batch[0]:
+            metric.update(9.0)
+
+    scores = []
+    trainer = scorer({"own": KeepsItsReference(0)}, rows(torch.tensor(VALUES)), on_batch)
+    for _ in range(2):
+        scores.append(trainer.evaluate()["own"])
+    return scores
+
+
+def test_state_that_outlives_an_evaluation_is_whole_on_every_rank(pools):
+    assert pools[3].run(gather_reference_once) == [[25, 34]] * 3
+
+
+def update_children_apart():
+    def on_batch(trainer, batch):
+        (total, scaled)[trainer.rank].update(*batch)
+
+    total, scaled = SumMetric(), LearnsItsScale()
+    scorer({"own": total + scaled}, rows(torch.tensor(VALUES)), on_batch).evaluate()
+
+
+def test_attribute_that_the_computing_rank_lacks_is_refused(pools):
+    assert all("plain attribute 'scale'" in text for text in pools[2].run(refusal, update_children_apart))
 
 
 def test_one_process_needs_no_rule_for_merging(pools):
@@ -220,6 +293,7 @@ NOT_BUILT = {
     "bootstrap": (lambda: {"m": BootStrapper(MeanMetric())}, "metric 'm'", "BootStrapper"),
     "ssim": (lambda: MetricCollection({"m": StructuralSimilarityIndexMeasure()}), "metric 'm'", "Give it a data_range"),
     "psnrb": (lambda: {"m": PeakSignalNoiseRatioWithBlockedEffect(1.0)}, "metric 'm'", "for each batch"),
+    "sequences": (lambda: {"m": CriticalSuccessIndex(0.5, keep_sequence_dim=1)}, "metric 'm'", "for each batch"),
     "class": (lambda: {"m": MeanMetric}, "metric 'm' is the class MeanMetric", "instance"),
     "function": (lambda: {"m": lambda x: x}, "metric 'm' is a function", "torchmetrics.Metric"),
     "tracker": (lambda: {"m": MetricTracker(MeanMetric(), maximize=True)}, "metric 'm' is a MetricTracker"),
@@ -295,6 +369,7 @@ LOGITS = torch.tensor([-3.0, 2.0, 0.2, 0.3] * 5)
 USES = {
     "batch means": (MeanMetric, lambda metric, values: metric.update(values.mean()), "or a weight"),
     "own batch means": (MeanOfBatches, lambda metric, values: metric.update(values), "count the samples"),
+    "list of batch means": (CatMetric, lambda metric, values: metric.update(values.mean()), "for each sample"),
     "logits": (BinaryAccuracy, lambda metric, values: metric.update(values, values > 0), "sigmoid"),
     "weighted means": (MeanMetric, lambda metric, values: metric.update(values.mean(), len(values)), None),
     "one call for each sample": (MeanOfBatches, lambda metric, values: [metric.update(x) for x in values], None),
