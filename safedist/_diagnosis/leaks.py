@@ -58,16 +58,20 @@ class LeakWatch:
             gc.collect()
             self._history[-1] = self._measure()
         everyones = gather_objects("the use of resources", self._growth())
+        leaks = []
         for resource in _RESOURCES:
-            growing = {rank: own[resource.name] for rank, own in enumerate(everyones) if resource.name in own}
-            if growing:
+            if growing := {rank: own[resource.name] for rank, own in enumerate(everyones) if resource.name in own}:
                 self._warned.add(resource.name)
                 rate, level = max(growing.values())
-                notices.warn(
-                    f"a leak of {resource.name} on {name_ranks(growing)}: {round(rate, 1):g}{resource.unit} more for "
-                    f"each of the last {len(self._history)} evaluations, now {level:.0f}{resource.unit}. "
-                    f"{resource.cure}"
+                what = (
+                    f"{resource.name} on {name_ranks(growing)}: {round(rate, 1):g}{resource.unit} more for each of the "
+                    f"last {len(self._history)} evaluations, now {level:.0f}{resource.unit}."
                 )
+                leaks.append((what, resource.cure))
+        if leaks:
+            # A group holds threads and files, and a thread holds memory, so the first is the likely cause of the rest.
+            (what, cure), *others = leaks
+            notices.warn(f"a leak of {what} {cure}" + "".join(f"\nAlso of {other}" for other, _ in others))
 
     def _growth(self) -> dict[str, tuple[float, float]]:
         """The rate and the level of each resource that grows, and has had no warning."""
