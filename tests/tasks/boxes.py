@@ -1,6 +1,8 @@
-"""Small drawn data sets with boxes, in each layout, and pycocotools' scores."""
+"""Small drawn data sets with boxes, in each layout, pycocotools' scores, and the manual's commands."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,9 +11,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from safedist import Mean
+from tests.cli.harness import safedist
 
 NAMES = ["blue thing", "red"]
 CATEGORY_IDS = [3, 7]
+TINY = ["model.pretrained=false", "model.backbone=test_resnet", "model.channels=64", "data.size=[64,64]"]
 # Each image's width and height, and its objects as (class, x1, y1, x2, y2).
 SCENES = {
     "train": {
@@ -124,3 +128,19 @@ def tiny_model(model_class, **options):
 def value(term):
     """A loss term's value on one process."""
     return term.total / term.count if isinstance(term, Mean) else term
+
+
+def manual(page):
+    """A page of the manual up to its results, which need real data."""
+    return (Path(__file__).parents[2] / "docs" / page).read_text().partition("\n## Results")[0]
+
+
+def run_manual(page, steps):
+    """Runs the page's commands in the working folder on a tiny model, and gives what each printed."""
+    printed = {}
+    for command, arguments in re.findall(r"(?m)(?:^|`)safedist (\w+) ([^`\n]+)", manual(page)):
+        smaller = [*TINY, f"run.max_steps={steps}", "run.device=cpu"] if command in ("launch", "check") else []
+        result = safedist(command, *arguments.split(), *smaller)
+        assert result.status == 0 and "Warning" not in result.stderr, result.stderr
+        printed[command] = result.stdout
+    return printed

@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 import warnings
 
 import pytest
@@ -20,6 +21,7 @@ from tests.tasks.boxes import (
     SCENES,
     coco_content,
     pycocotools_scores,
+    run_manual,
     tiny_model,
     value,
     write,
@@ -205,19 +207,20 @@ def test_other_data_set_is_scored_by_class_name(tmp_path):
         scores(["cat", "dog"])
 
 
-def test_small_recipe_learns_and_its_predictions_score_the_same(tmp_path):
-    root, out = write_coco(tmp_path / "data"), tmp_path / "out"
-    options = ["model.pretrained=false", "model.backbone=test_resnet", "data.size=[64,64]", "run.max_steps=80"]
-    trainer = build("detection/small", root, *options, "trainer.draw_threshold=0.05", f"run.output_dir={tmp_path}/run")
-    scores = trainer.fit()
+def test_manuals_commands_learn_and_predictions_score_the_same(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(write_coco(tmp_path / "my-photos") / "val2017", "more-photos")
+    shutil.copy("my-photos/train2017/a1.png", "photo.jpg")
+    write_yolo(tmp_path / "other-photos")
+    printed, out = run_manual("detection.md", steps=80), tmp_path / "found"
+    scores = json.loads(printed["launch"])
     assert scores["ap50"] > 0.5
+    assert json.loads(printed["eval"]) == pytest.approx(scores, abs=1e-6)
+    assert (out / "photo-boxes.jpg").exists()
 
-    out.mkdir()
-    trainer.model.eval()
-    with torch.no_grad():
-        trainer.predict([root / "val2017"], out)
     ids = {stem: image_id for image_id, stem in enumerate(SCENES["val"], start=10)}
-    results = [row | {"image_id": ids[row["image_id"]]} for row in json.loads((out / "detections.json").read_text())]
+    rows = json.loads((out / "detections.json").read_text())
+    results = [row | {"image_id": ids[row["image_id"]]} for row in rows if row["image_id"] != "photo"]
     assert pycocotools_scores(coco_content(SCENES["val"]), results) == pytest.approx(scores, abs=1e-6)
     for stem, (size, _) in SCENES["val"].items():
         assert Image.open(out / f"{stem}-boxes.jpg").size == size

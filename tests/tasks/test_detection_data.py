@@ -214,6 +214,12 @@ def test_coco_classes_are_matched_by_name(tmp_path):
         DetectionData(tmp_path)
 
 
+def test_voc_class_typed_in_another_case_is_named(tmp_path):
+    edit(write_voc(tmp_path) / VOC_FILE, "<name>red", "<name>Red")
+    with pytest.warns(SafedistWarning, match="differ only in case.*: Red; red"):
+        DetectionData(tmp_path)
+
+
 def test_voc_lists_and_masks(tmp_path):
     lists = write_voc(tmp_path) / "ImageSets/Main"
     draw(tmp_path / "SegmentationClass/a1.png", (128, 64), [])

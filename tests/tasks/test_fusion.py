@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 import warnings
 
 import numpy as np
@@ -11,18 +12,17 @@ from torch.utils.data import DataLoader
 from torchmetrics.functional.clustering import mutual_info_score
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from safedist import SafedistError, TrainerConfig
+from safedist import SafedistError, SafeTrainer, TrainerConfig
 from safedist.errors import SafedistWarning
 from safedist.tasks.detection.data import collate
 from safedist.tasks.fusion import FusionData, FusionModel, FusionScores, FusionTrainer
 from safedist.tasks.fusion.balance import aligned_sum
 from safedist.tasks.fusion.losses import fusion_losses
 from safedist.tasks.fusion.model import brightness
-from tests.tasks.boxes import NAMES, SCENES, tiny_model, value, write_voc, write_yolo
+from tests.tasks.boxes import NAMES, SCENES, TINY, manual, run_manual, tiny_model, value, write_voc, write_yolo
 from tests.tasks.dense import build
 
 SIZE = (64, 64)
-TINY = ["model.pretrained=false", "model.backbone=test_resnet", "model.channels=64", "data.size=[64,64]"]
 
 
 def add_infrared(root, visible, infrared, mode="L"):
@@ -200,18 +200,38 @@ def test_balanced_steps_stay_finite(tmp_path, option):
     assert not torch.equal(next(trainer.model.backbone.parameters()), before)
 
 
-@pytest.mark.parametrize(("recipe", "write_set", "inputs"), [("small", write_msrs, "val"), ("m3fd", write_m3fd, "Ir")])
-def test_recipe_trains_and_predicts(tmp_path, recipe, write_set, inputs):
-    root, out = write_set(tmp_path / "data"), tmp_path / "out"
+def test_full_size_recipe_trains_and_predicts_from_infrared_files(tmp_path):
+    root = write_m3fd(tmp_path / "data")
     with warnings.catch_warnings():
         warnings.simplefilter("error", SafedistWarning)
-        trainer = build(f"fusion/{recipe}", root, *TINY, "run.max_steps=2", f"run.output_dir={tmp_path}/run")
+        trainer = build("fusion/m3fd", root, *TINY, "run.max_steps=2", f"run.output_dir={tmp_path}/run")
         assert {"ap", "ap50", "ssim", "entropy", "mutual_information"} <= set(trainer.fit())
 
-    out.mkdir()
     trainer.model.eval()
     with torch.no_grad():
-        trainer.predict([root / inputs], out)
+        trainer.predict([root / "Ir"], tmp_path)
+    assert_validation_pairs_are_fused(tmp_path)
+
+
+def test_manuals_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "new-pairs").symlink_to(write_msrs(tmp_path / "my-pairs") / "val")
+    assert set(run_manual("fusion.md", steps=2)) == {"launch", "predict", "check"}
+    assert_validation_pairs_are_fused(tmp_path / "fused")
+
+
+def test_manuals_trainer_takes_the_papers_step(tmp_path):
+    model, gradients = torch.nn.Linear(3, 1, bias=False), torch.tensor([[1.0, 2, 0], [0, 1, 1], [-4, 0, 1]])
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", manual("fusion.md"))
+    names = {"SafeTrainer": SafeTrainer}
+    exec(code.replace("...", "boxes, classes, fusion = self.model(batch[0])[:, 0]"), names)
+    before, config = model.weight.clone(), TrainerConfig(max_steps=1, device="cpu", output_dir=tmp_path)
+    names["TwoTasks"](model, torch.optim.SGD(model.parameters(), 1), DataLoader([gradients]), config).fit()
+    expected = paper_update(torch.stack([gradients[0] + gradients[1], gradients[2]]))
+    torch.testing.assert_close((before - model.weight)[0], expected.float())
+
+
+def assert_validation_pairs_are_fused(out):
     for stem, (size, _) in SCENES["val"].items():
         assert Image.open(out / f"{stem}-fused.png").size == Image.open(out / f"{stem}-boxes.jpg").size == size
     red, _, blue = Image.open(out / "b1-fused.png").getpixel((50, 30))

@@ -15,6 +15,7 @@ from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.image_list import ImageList
 
 from safedist import Mean
+from safedist.tasks._precision import at_least_float32
 
 Boxes = dict[str, Tensor]
 Losses = dict[str, Tensor | Mean]
@@ -52,7 +53,7 @@ def _no_backbone(channels: int) -> nn.Module:
 def _widen(outputs: Any) -> Any:
     """Half precision cannot hold a box's corners, nor the sum of a loss over all anchors."""
     if isinstance(outputs, Tensor):
-        return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        return at_least_float32(outputs)
     if isinstance(outputs, dict):
         return {name: _widen(output) for name, output in outputs.items()}
     return [_widen(output) for output in outputs]

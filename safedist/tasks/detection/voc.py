@@ -1,5 +1,6 @@
 """Reading Pascal VOC: an XML file for each image."""
 
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -30,6 +31,11 @@ def read_voc(inventory: Inventory, rule: SplitRule, dropped: list[str]) -> Split
     names = sorted(
         {class_name(_text(item, "name")) for tree in trees.values() for item in tree.findall("object")} - {""}
     )
+
+    # VOC has no list of classes to check against, so a slip of the shift key makes a new one.
+    spellings = Counter(name.casefold() for name in names)
+    alike = [name for name in names if spellings[name.casefold()] > 1]
+    warn_about("these names differ only in case, and are taken as different classes", alike)
 
     def record(image: Path) -> Record:
         path = labels.get(image)

@@ -62,7 +62,7 @@ def _settings(inventory: Inventory) -> dict[str, Any]:
                 # Only strings: a class may be called `no` or `007`.
                 settings = yaml.load(text, yaml.BaseLoader)
             except (yaml.YAMLError, RecursionError) as error:
-                raise SafedistError(f"cannot read {path} as YAML: {error}") from None
+                raise SafedistError(f"cannot read {path} as YAML. Correct it:\n{error}") from None
             if isinstance(settings, dict) and isinstance(names := settings.get("names"), list | dict):
                 if not all(isinstance(name, str) for name in (names.values() if isinstance(names, dict) else names)):
                     raise SafedistError(f"{path}: a class is not a plain name. Write `names: [cat, dog]`.")
