@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from importlib import invalidate_caches
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from safedist._cli.signatures import locate
 from safedist._cli.tree import MISSING, TARGET, Key, dotted, is_node, walk
 from safedist._runtime.randomness import seed_streams
 from safedist._wording import listing
+from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 from safedist.trainer import SafeTrainer
 
@@ -25,10 +26,21 @@ _HANDED = {
     "optimizer": ("params",),
     "scheduler": ("optimizer",),
 }
+_NOT_FROM_DATA = "cannot use ${dataset:...} or ${steps:...}: they come from the data."
 
 
 def build_trainer(recipe: Recipe) -> Any:
     return Builder(recipe).trainer()
+
+
+def early_config(recipe: Recipe, *names: str) -> TrainerConfig:
+    """Those settings of `run` that are needed before the data is built, with defaults for the rest."""
+
+    def refuse() -> NoReturn:
+        raise SafedistError(f"{listing(f'run.{name}' for name in names)} {_NOT_FROM_DATA}")
+
+    references, written = References(recipe.values, refuse), recipe.values["run"]
+    return run_config({name: references.resolve("run", name) for name in names if name in written} | {"max_steps": 1})
 
 
 class Builder:
@@ -72,13 +84,12 @@ class Builder:
         return self._without_nulls(self._references.resolve(name)) if name in self._recipe.values else None
 
     def _seed(self) -> None:
-        seed = self._references.resolve("run", "seed") if "seed" in self._recipe.values["run"] else 0
-        seed_streams(run_config({"seed": seed, "max_steps": 1}).seed % 2**32)
+        seed_streams(early_config(self._recipe, "seed").seed % 2**32)
 
     @cached_property
     def data(self) -> Any:
         if self._building_data:
-            raise SafedistError("data and run.seed cannot use ${dataset:...} or ${steps:...}: they come from the data.")
+            raise SafedistError(f"data {_NOT_FROM_DATA}")
         self._building_data = True
         try:
             self._seed()

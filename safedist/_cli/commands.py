@@ -35,7 +35,7 @@ def _torchrun_flag(name: str, about: str, **limits: Any) -> Any:
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a name from `safedist recipes`.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as run.max_steps=100.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as run.max_steps=100.")]
 Nproc = Annotated[
     int | None, typer.Option("--nproc", min=1, help="Processes on this machine. Default: one for each GPU, else 1.")
 ]
@@ -51,7 +51,7 @@ def _spelling(flag: str) -> str:
 def launch(
     target: Annotated[str, typer.Argument(metavar="RECIPE|SCRIPT.py", help="A YAML file, a shipped name or a script.")],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, or after -- a script's arguments.")
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, or after -- a script's arguments.")
     ] = None,
     nproc: Nproc = None,
     resume: Annotated[str | None, typer.Option(metavar="auto|PATH", help="auto: the newest in run.output_dir.")] = None,
@@ -140,7 +140,7 @@ def evaluate(run: Run, overrides: Overrides = None, nproc: Nproc = None, checkpo
 @app.command()
 def predict(
     run: Run,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files or folders, and any KEY=VALUE.")],
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files or folders, and any KEY=VALUE.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")],
     checkpoint: Checkpoint = None,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,23 +10,38 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from safedist._cli.building import Builder
+from safedist._cli.building import Builder, early_config
 from safedist._cli.recipe import Recipe
 from safedist._diagnosis import verify
 from safedist._reporting.report import write_report
 from safedist._reporting.run_files import SAMPLES, strict
-from safedist._runtime import notices
+from safedist._runtime import notices, world
 from safedist._runtime.activity import now
 from safedist._wording import printable
-from safedist.errors import SafedistWarning
+from safedist.errors import SafedistError, SafedistWarning
 from safedist.trainer import SafeTrainer
 
 
 def _build(recipe: Recipe, *, lazy_data: bool = False) -> tuple[Any, Builder]:
     # Every rank reads the same data, and would give the same warnings about it.
-    with nullcontext() if now.rank == 0 else warnings.catch_warnings(action="ignore", category=SafedistWarning):
+    once = nullcontext() if now.rank == 0 else warnings.catch_warnings(action="ignore", category=SafedistWarning)
+    with once, _failure_shared(recipe):
         builder = Builder(recipe)
         return builder.trainer(lazy_data=lazy_data), builder
+
+
+@contextmanager
+def _failure_shared(recipe: Recipe) -> Iterator[None]:
+    """Machines meet before they build. Else the others would wait for minutes on one that lacks a folder or module."""
+    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
+        yield
+        return
+    config = early_config(recipe, "device", "timeout_seconds")
+    world.join(world.choose_device(config.device), config.timeout_seconds)
+    try:
+        yield
+    except SafedistError as error:
+        raise SafedistError(f"{error}\nSeen by rank {now.rank}, on {socket.gethostname()}.") from None
 
 
 def train(recipe: Recipe, resume: str | None) -> None:

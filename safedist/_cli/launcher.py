@@ -17,7 +17,7 @@ import psutil
 
 from safedist._cli.attempt import WORKER_MODULE, Attempt, Outcome, outcome_of_exit
 from safedist._cli.cluster import Cluster
-from safedist._cli.worker import Job, perform
+from safedist._cli.worker import Job, import_quickly, perform
 from safedist._runtime.failures import REPORT_FOLDER_VARIABLE, exit_now
 from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS
 from safedist._wording import printable
@@ -43,9 +43,7 @@ def count_processes(wanted: int | None, device: object = "cpu", least: int = 1) 
     # Another launcher has made this process a rank already.
     if wanted is None and {"LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         return 1
-    import torch
-
-    gpus = torch.cuda.device_count()
+    gpus = import_quickly("torch").cuda.device_count()
     processes = wanted or max(gpus, least)
     if processes > gpus > 0 and device != "cpu":
         raise SafedistError(
@@ -65,6 +63,7 @@ def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE) -> None
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // processes, 1)))
     if _QUIET:
         logging.disable()
+    import_quickly("torch.distributed.run")
     scratch = tempfile.TemporaryDirectory(prefix="safedist-", ignore_cleanup_errors=True)
     with scratch as name, cluster.torchrun_flags() as flags:
         folder = Path(name)
@@ -109,9 +108,7 @@ class _Supervisor:
 
     def watch(self) -> int:
         """Runs the agent to its end, or to a signal. Gives the launcher's exit status."""
-        # Under nohup, a closed terminal is not a reason to stop.
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        for number in [*STOP_SIGNALS, *hang_up]:
+        for number in STOP_SIGNALS:
             signal.signal(number, self._note)
         self._agent.start()
         last = Outcome(0)

@@ -1,5 +1,7 @@
 """One rank of a launch: runs its job, and ends with a status and at most one report."""
 
+import ctypes
+import gc
 import os
 import pickle
 import runpy
@@ -8,12 +10,15 @@ import sys
 import warnings
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from safedist._runtime.activity import now
 from safedist._runtime.failures import exit_now, report_error
 from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS, exit_with_parent
 from safedist.errors import SafedistWarning
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Job(NamedTuple):
@@ -30,12 +35,22 @@ def perform(job: Job) -> None:
         if job.name == "script":
             _run_script(*job.arguments)
         else:
-            getattr(import_module("safedist._cli.jobs"), job.name)(*job.arguments)
+            getattr(import_quickly("safedist._cli.jobs"), job.name)(*job.arguments)
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED_STATUS) from None
     except Exception as error:
         report_error(error)
         exit_now(1)
+
+
+def import_quickly(name: str) -> ModuleType:
+    """Imports with the garbage collector off. It would spend seconds on torch's objects, which live until exit."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run_script(script: str, *arguments: str) -> None:
@@ -59,9 +74,14 @@ def exit_on_signals() -> None:
     """Outside `fit` there is nothing to save. `fit` has handlers of its own."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(INTERRUPTED_STATUS))
+    # A closed terminal is one more way to ask for a stop, except under nohup.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 if __name__ == "__main__":
     launcher, job_file = sys.argv[1:]
+    # The kernel ends even a rank that holds the GIL. The thread is for a launcher that has gone already.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     exit_with_parent(int(launcher))
     perform(Job(*pickle.loads(Path(job_file).read_bytes())))

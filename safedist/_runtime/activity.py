@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -53,5 +54,8 @@ def is_users(filename: str) -> bool:
 
 def users_frames(frame: FrameType | None = None, most: int = 6) -> str:
     """The innermost frames of the user's own code, as a traceback shows them."""
-    frames = [entry for entry in traceback.extract_stack(frame) if is_users(entry.filename)]
-    return "".join(traceback.format_list(frames[-most:])).rstrip()
+    stack = reversed(traceback.extract_stack(frame))
+    # What lies outside the command is the library that parsed it.
+    inside = takewhile(lambda entry: not entry.filename.startswith(f"{_PACKAGE}/_cli/"), stack)
+    frames = [entry for entry in inside if is_users(entry.filename)][:most]
+    return "".join(traceback.format_list(frames[::-1])).rstrip()

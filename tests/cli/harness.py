@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +16,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.ranks import CONTEXT, kill_tree
+from tests.ranks import CONTEXT, free_port, kill_tree
 
 SAFEDIST = (sys.executable, "-m", "safedist")
+
+
+def torchrun():
+    """The command on two ranks of plain torchrun, on loopback."""
+    flags = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    return ("env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-m", "torch.distributed.run", *flags, *SAFEDIST[1:])
 
 
 class Result(NamedTuple):
@@ -47,19 +53,31 @@ def wait_until(condition, seconds=90):
 class Command:
     """A command in a session of its own. A mark in its environment finds every process that it has started."""
 
-    def __init__(self, arguments, program, folder):
+    def __init__(self, arguments, program, folder, on_terminal=False):
         self.mark = uuid.uuid4().hex
         self._stdout, self._stderr = folder / f"{self.mark}.out", folder / f"{self.mark}.err"
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"TEST_MARK": self.mark, "PATH": path, "TMPDIR": str(folder)}
-        with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
-            self.process = subprocess.Popen(
-                [*program, *map(str, arguments)], stdout=stdout, stderr=stderr, env=environment, start_new_session=True
-            )
+        environment = os.environ | {"TEST_MARK": self.mark, "PATH": path, "TMPDIR": str(folder), "TERM": "xterm"}
+        self.terminal = None
+        with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr, ExitStack() as opened:
+            session, streams = ["setsid"], {"stdin": subprocess.DEVNULL, "stderr": stderr}
+            if on_terminal:
+                ours, theirs = os.openpty()
+                opened.callback(os.close, theirs)
+                os.set_blocking(ours, False)
+                self.terminal = os.fdopen(ours, "r+b", buffering=0)
+                session, streams = ["setsid", "--ctty"], {"stdin": theirs, "stderr": theirs}
+            line = [*session, *program, *map(str, arguments)]
+            self.process = subprocess.Popen(line, stdout=stdout, env=environment, **streams)
 
     @property
     def stderr(self):
-        return self._stderr.read_text()
+        if self.terminal and not self.terminal.closed:
+            # Reading a terminal whose other side has closed is an error, not an end.
+            with self._stderr.open("ab") as shown, suppress(OSError):
+                while chunk := self.terminal.read(4096):
+                    shown.write(chunk)
+        return self._stderr.read_text(errors="replace")
 
     def processes(self):
         found = psutil.process_iter(["environ"])
@@ -80,6 +98,8 @@ class Command:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()
+        if self.terminal:
+            self.terminal.close()
 
 
 @pytest.fixture
@@ -87,8 +107,8 @@ def start(project, tmp_path):
     """`start(*arguments)` starts `safedist`, or another `program`, in the working folder."""
     commands = []
 
-    def start_command(*arguments, program=SAFEDIST):
-        commands.append(Command(arguments, program, tmp_path))
+    def start_command(*arguments, program=SAFEDIST, on_terminal=False):
+        commands.append(Command(arguments, program, tmp_path, on_terminal))
         return commands[-1]
 
     yield start_command
@@ -138,6 +158,10 @@ def plain_model(steps):
 def assert_trained_as_a_plain_loop(run, steps):
     expected = plain_model(steps)[0].state_dict()
     torch.testing.assert_close(load_file(Path(run, "model.safetensors")), dict(expected), rtol=0, atol=1e-9)
+
+
+def seconds_since_last_step(folder="."):
+    return time.time() - max(file.stat().st_mtime for file in Path(folder).glob("steps-*"))
 
 
 def steps_taken(folder=".", rank=0):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.harness import assert_trained_as_a_plain_loop, steps_taken
+from tests.cli.harness import assert_trained_as_a_plain_loop, seconds_since_last_step, steps_taken, torchrun
 
 NOISE = ("ChildFailedError", "torch.distributed.elastic", "by peer")
 
@@ -22,12 +22,24 @@ def test_first_failure_is_shown_once(start, fault, words):
     timeout = 3 if fault == "hang" else 600
     job = start("launch", "toy.yaml", f"trainer.fault={fault}", f"run.timeout_seconds={timeout}", "--nproc", 2)
     status, stdout, stderr = job.finish()
-    assert time.time() - Path("steps-1").stat().st_mtime < 10 + 3 * (fault == "hang")
+    assert seconds_since_last_step() < 10 + 3 * (fault == "hang")
     assert (status, stdout, stderr.count("SafedistError:")) == (1, "", 1), stderr
     report = stderr.partition("SafedistError:")[2]
     assert [report.count(phrase) for phrase in words] == [1] * len(words), stderr
     assert not [phrase for phrase in NOISE if phrase in stderr]
     assert stderr.count("Traceback") == (fault == "raise")
+
+
+def test_barrier_on_one_rank_is_named_under_plain_torchrun(start):
+    job = start("launch", "toy.yaml", "trainer.fault=barrier", "run.timeout_seconds=3", program=torchrun())
+    status, _, stderr = job.finish()
+    assert seconds_since_last_step() < 3 + 10
+    assert (status, stderr.count("SafedistError:")) == (1, 1), stderr
+    first, _, second = stderr.partition("SafedistError:")[2].partition("rank 1: at step 3")
+    assert "rank 0: at step 3" in first
+    assert "super().train_step(batches)" in first
+    assert "torch.distributed.barrier()" in second
+    assert "typer" not in stderr
 
 
 def test_exit_status_is_kept_though_the_other_rank_ignores_sigterm(start):

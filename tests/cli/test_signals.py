@@ -1,23 +1,25 @@
 """Stopping a launch, and launches beside each other."""
 
 import json
-import os
+import re
 import signal
-import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.cli.harness import assert_trained_as_a_plain_loop, safedist, steps_taken, wait_until
+from tests.cli.harness import assert_trained_as_a_plain_loop, safedist, steps_taken, torchrun, wait_until
 
 SLOW = ("launch", "toy.yaml", "trainer.pause=0.5", "run.max_steps=40", "run.checkpoint_every=100")
 WAITER = """
-import json, os, pathlib, signal, sys, time
+import ctypes, json, os, pathlib, signal, sys, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 import beside
 facts = [sys.argv[1:], __name__, os.environ["MASTER_PORT"]]
 pathlib.Path(f"{sys.argv[1]}-{os.environ['RANK']}").write_text(json.dumps(facts))
+if sys.argv[1] == "wedged":
+    ctypes.PyDLL(None).sleep(600)
 while not os.path.exists("go"):
     time.sleep(0.05)
 """
@@ -33,23 +35,51 @@ def assert_resumes_where_it_stopped():
     assert_trained_as_a_plain_loop("run", 40)
 
 
-@pytest.mark.parametrize(("name", "processes"), [("SIGTERM", 2), ("SIGUSR1", 2), ("SIGINT", 2), ("SIGINT", 1)])
-def test_signal_saves_and_exits_with_143(start, name, processes):
-    job = start(*SLOW, "--nproc", processes)
-    job.wait_for("training-0")
-    # A terminal signals the whole foreground group.
-    os.killpg(job.process.pid, getattr(signal, name))
+def assert_saves(job):
     status, _, stderr = job.finish()
     assert status == 143, stderr
     assert "Error" not in stderr
     assert_resumes_where_it_stopped()
+    return stderr
+
+
+def test_sigterm_to_every_process_saves_though_the_loader_has_workers(start):
+    job = start(*SLOW, "data.workers=1", "--nproc", 2)
+    job.wait_for("training-0", "training-1")
+    # As Slurm does.
+    for process in job.processes():
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert_saves(job)
+
+
+def test_second_job_on_the_folder_is_refused_and_sigusr1_saves_the_first(start):
+    job = start(*SLOW, "--nproc", 2)
+    job.wait_for("training-0")
+    second = safedist("launch", "toy.yaml", "--resume", "auto")
+    assert (second.status, "run is in use by another live job" in second.stderr) == (1, True), second.stderr
+    job.process.send_signal(signal.SIGUSR1)
+    assert "\x1b" not in assert_saves(job)
+
+
+def test_terminal_shows_a_bar_and_ctrl_c_saves(start):
+    job = start(*SLOW, "--nproc", 2, on_terminal=True)
+    wait_until(lambda: re.search(r"[4-9]/40\S* \S*━", job.stderr) or job.process.poll())
+    job.terminal.write(b"\x03")
+    shown = assert_saves(job)
+    assert "Ctrl-C again" in shown
+    assert "samples_per_second" not in shown
+
+
+def test_closed_terminal_saves_a_single_process(start):
+    job = start(*SLOW, "data.workers=1", on_terminal=True)
+    job.wait_for("training-0")
+    job.terminal.close()
+    assert_saves(job)
 
 
 def test_sigterm_saves_under_plain_torchrun(start):
-    from tests.ranks import free_port
-
-    torchrun = ("env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
-    job = start("--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "safedist", *SLOW, program=torchrun)
+    job = start(*SLOW, program=torchrun())
     job.wait_for("training-0", "training-1")
     job.process.terminate()
     assert job.finish().status != 0
@@ -75,9 +105,9 @@ def test_second_ctrl_c_stops_at_once(waiting):
     assert job.finish(seconds=10).status == 143
 
 
-def test_ranks_end_when_the_launcher_is_killed(waiting):
-    job = waiting("job")
-    job.wait_for("job-0", "job-1")
+def test_ranks_that_hold_the_gil_end_when_the_launcher_is_killed(waiting):
+    job = waiting("wedged")
+    job.wait_for("wedged-0", "wedged-1")
     job.process.kill()
     assert job.finish().status == -signal.SIGKILL
 

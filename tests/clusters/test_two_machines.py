@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.cli.harness import SAFEDIST, assert_trained_as_a_plain_loop, steps_taken, wait_until
+from tests.cli.harness import SAFEDIST, assert_trained_as_a_plain_loop, seconds_since_last_step, steps_taken, wait_until
 from tests.ranks import free_port
 
 SCRIPT = Path(__file__).parents[2] / "launch" / "two_machines.sh"
@@ -47,17 +47,29 @@ def machines(project):
         ip(f"netns delete {name}")
 
 
-def test_error_on_one_machine_is_shown_on_both(machines, start):
+def reports(machines, start, *overrides):
+    """Launches a job that fails on both machines, and gives the one report of each."""
     meeting = ["--nnodes=2", f"--master_addr={machines.first_address}", f"--master_port={free_port()}"]
     jobs = [
-        start(
-            "launch", "toy.yaml", "trainer.fault=raise", *meeting, f"--node_rank={rank}", program=[*prefix, *SAFEDIST]
-        )
+        start("launch", "toy.yaml", *overrides, *meeting, f"--node_rank={rank}", program=[*prefix, *SAFEDIST])
         for rank, prefix in enumerate(machines.prefixes)
     ]
-    for job in jobs:
-        status, _, stderr = job.finish()
-        assert (status, stderr.count("SafedistError:"), stderr.count("KeyError: 'the planted")) == (1, 1, 1), stderr
+    results = [job.finish() for job in jobs]
+    assert [(status, stderr.count("SafedistError:")) for status, _, stderr in results] == [(1, 1), (1, 1)], results
+    return [result.stderr.partition("SafedistError:")[2] for result in results]
+
+
+def test_data_that_one_machine_lacks_is_named_on_both(machines, start, project):
+    (project.parent / "first/points").mkdir()
+    for report in reports(machines, start, "data.root=points"):
+        assert "there is no folder points\nSeen by rank 1, on " in report
+
+
+def test_loader_that_hangs_on_one_machine_is_named_on_both(machines, start, project):
+    for report in reports(machines, start, "data.stalls=true", "run.timeout_seconds=3"):
+        assert "rank 1: at step 1, loading from train_loader" in report
+        assert "time.sleep(601)" in report
+    assert seconds_since_last_step(project.parent / "first") < 3 + 10
 
 
 def test_killed_machine_comes_back_and_the_run_ends_as_a_plain_loop_does(machines, start, project):

@@ -12,16 +12,33 @@ from torch.utils.data import DataLoader, TensorDataset
 from safedist import SafedistError, SafeTrainer
 
 
+class Stalling(TensorDataset):
+    def __getitem__(self, index):
+        if index == 14:
+            time.sleep(601)
+        return super().__getitem__(index)
+
+
 class Points:
+    """With `stalls`, a sample of the second batch never loads. Of two ranks, it is rank 1's."""
+
     def __init__(
-        self, root: str, count: int = 22, batch_size: int = 8, shape: tuple[int, int] = (2, 2), note: str = ""
+        self,
+        root: str,
+        count: int = 22,
+        batch_size: int = 8,
+        shape: tuple[int, int] = (2, 2),
+        note: str = "",
+        workers: int = 0,
+        stalls: bool = False,
     ):
         if not Path(root).is_dir():
             raise SafedistError(f"there is no folder {root}")
         self.root, self.shape, self.note, self.features = root, shape, note, shape[0] * shape[1]
         inputs = torch.randn(count, self.features, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
         self.weights = inputs.std(0)
-        self.train_loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size)
+        dataset = (Stalling if stalls else TensorDataset)(inputs, inputs.sum(1, keepdim=True))
+        self.train_loader = DataLoader(dataset, batch_size, num_workers=workers)
         self.val_loader = self.train_loader
 
 
@@ -58,6 +75,8 @@ class Regression(SafeTrainer):
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.fault == "hang":
                 time.sleep(600)
+            if self.fault == "barrier":
+                torch.distributed.barrier()
         if self.pause and self.step >= 3:
             Path(f"training-{self.rank}").write_text(str(os.getpid()))
             time.sleep(self.pause)
