@@ -98,6 +98,11 @@ CONTENDERS = {
 }
 
 
+def summary(times, baseline):
+    median = statistics.median(times)
+    return f"{median:6.2f} s ({min(times):.2f} to {max(times):.2f}) {statistics.median(baseline) / median:5.1f}x"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=5000)
@@ -105,23 +110,21 @@ def main():
     arguments = parser.parse_args()
     images = make_images(arguments.images)
 
-    seconds, scores = {name: [] for name in CONTENDERS}, {}
+    seconds, cpu_seconds, scores = {name: [] for name in CONTENDERS}, {name: [] for name in CONTENDERS}, {}
     for _ in range(arguments.rounds):
         for name, contender in CONTENDERS.items():
-            start = time.perf_counter()
+            start, cpu_start = time.perf_counter(), time.process_time()
             with contextlib.redirect_stdout(io.StringIO()):
                 scores[name] = contender(*images)
             seconds[name].append(time.perf_counter() - start)
+            cpu_seconds[name].append(time.process_time() - cpu_start)
 
     baseline = next(iter(CONTENDERS))
     print(f"{arguments.images} images, median of {arguments.rounds}; AP, AP50, AP75 = {np.round(scores[baseline], 6)}")
-    for name, times in seconds.items():
-        median = statistics.median(times)
+    for name in CONTENDERS:
         difference = np.abs(np.subtract(scores[name], scores[baseline])).max()
-        print(
-            f"{name:30} {median:7.2f} s ({min(times):.2f} to {max(times):.2f})  "
-            f"{statistics.median(seconds[baseline]) / median:6.1f} times as fast  scores differ by {difference:.0e}"
-        )
+        wall, cpu = (summary(times[name], times[baseline]) for times in (seconds, cpu_seconds))
+        print(f"{name:30} wall {wall}  CPU {cpu}  scores differ by {difference:.0e}")
 
 
 if __name__ == "__main__":

@@ -38,4 +38,4 @@ metrics:
   scores:
     _target_: safedist.tasks.detection.DetectionScores
     class_names: ${dataset:class_names}
-run: {max_steps: 500, max_grad_norm: 10, eval_every: 250, checkpoint_every: 250, monitor: ap}
+run: {max_steps: 400, max_grad_norm: 10, eval_every: 200, checkpoint_every: 200, monitor: ap}
