@@ -36,12 +36,23 @@ def rank_environment(rank, world_size, port):
     }
 
 
-def _serve(connection, environment, folder):
+def own_rank():
+    """Known before the trainer joins the group."""
+    return int(os.environ.get("RANK", 0))
+
+
+def become_rank(environment, folder):
     import torch
 
     os.environ.update(environment)
     os.chdir(folder)
     torch.set_num_threads(1)
+    # Else each rank's loader workers would start a server of their own, and import torch again.
+    multiprocessing.set_start_method("fork", force=True)
+
+
+def _serve(connection, environment, folder):
+    become_rank(environment, folder)
     while True:
         function, args, kwargs = pickle.loads(connection.recv_bytes())
         try:

@@ -75,7 +75,9 @@ class OverflowsOnce(HalfPrecision):
 
 
 def test_a_real_bf16_overflow_is_skipped(fresh):
-    state, applied = fresh(2, "gloo").run(fit_and_count_updates, OverflowsOnce(precision="bf16", samples=7, device="cuda"))[1]
+    state, applied = fresh(2, "gloo").run(
+        fit_and_count_updates, OverflowsOnce(precision="bf16", samples=7, device="cuda")
+    )[1]
     assert applied == 9
     assert_close(on_cpu(state), with_grad_scaler(HalfPrecision(precision="bf16", samples=7, steps=9))[0], 1e-2)
 

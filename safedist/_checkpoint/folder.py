@@ -71,7 +71,7 @@ def _tidy(parent: Path) -> None:
 
 def newest_whole(run: Path) -> tuple[Checkpoint | None, list[str]]:
     """The newest checkpoint that can be read, and what is wrong with each newer one."""
-    damage = []
+    damage: list[str] = []
     for folder in reversed(list_checkpoints(run / "checkpoints")):
         try:
             return format.read(folder), damage

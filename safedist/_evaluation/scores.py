@@ -23,8 +23,10 @@ def flatten(name: str, result: Any, *, bare_keys: bool) -> dict[str, float]:
 
 
 def _numbers(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, float]]:
-    if isinstance(value, Tensor | np.ndarray | np.generic):
+    if isinstance(value, Tensor | np.ndarray):
         value = value.tolist() if value.ndim < 2 else list(value)
+    elif isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _numbers((*path, str(key)), item)

@@ -24,7 +24,7 @@ class _Layer(NamedTuple):
 
 
 class _Moments(NamedTuple):
-    count: Tensor
+    samples: Tensor
     mean: Tensor
     variance: Tensor
 
@@ -100,17 +100,17 @@ def _batch_norm(
         local = _local_moments(x, dtype)
         moments: _Moments = tape.once(layer.label, local, lambda: _merge(layer, count, local))
         # Reading the total makes a GPU wait, and it can only be too small if this rank's count is.
-        total = count if count > 1 else int(moments.count)
+        total = count if count > 1 else int(moments.samples)
         if total == 1:
             raise SafedistError(
                 f"{layer.label} got one value for each channel from the whole batch, and cannot normalise it.\n"
                 "Give the loader drop_last=True, or a larger batch size."
             )
         if total and running_mean is not None and running_var is not None:
-            unbiased = moments.variance * (moments.count / (moments.count - 1))
+            unbiased = moments.variance * (moments.samples / (moments.samples - 1))
             running_mean.data.lerp_(moments.mean.to(running_mean.dtype), momentum)
             running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
-    moments = _Moments(moments.count.clamp(min=1), moments.mean.to(dtype), moments.variance.to(dtype))
+    moments = _Moments(moments.samples.clamp(min=1), moments.mean.to(dtype), moments.variance.to(dtype))
     weight = x.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype)
     bias = x.new_zeros(channels, dtype=dtype) if bias is None else bias.to(dtype)
     if not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad or bias.requires_grad):
@@ -182,7 +182,7 @@ def _gradients(
         return None, None, None
     # dx = gain * (dy - mean(dy) - normalised x * mean(dy * normalised x)), in two passes over the input.
     gain = weight * invstd
-    slope, offset = sums[:-1].view(2, -1) * (gain / -moments.count)
+    slope, offset = sums[:-1].view(2, -1) * (gain / -moments.samples)
     dx = _normalise(x, moments, slope, offset, eps)
     if dy is None:
         return dx, None, None
@@ -196,7 +196,7 @@ def _differentiable_gradients(
     others, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
 
     def global_mean(values: Tensor) -> Tensor:
-        return (sum_during_backward(values.sum(others), tape) / moments.count).view(shape)
+        return (sum_during_backward(values.sum(others), tape) / moments.samples).view(shape)
 
     centred = x.to(weight.dtype) - global_mean(x.to(weight.dtype))
     invstd = (global_mean(centred.square()) + eps).rsqrt()

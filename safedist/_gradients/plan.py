@@ -1,7 +1,7 @@
 """What all ranks have agreed about one kind of update. It is kept in checkpoints, so that a resumed run acts alike."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from safedist._gradients.terms import TermKey
@@ -43,4 +43,4 @@ class Plan:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Plan":
-        return cls(**state | {"terms": [TermKey(*key) for key in state["terms"]]})
+        return replace(cls(**state), terms=[TermKey(*key) for key in state["terms"]])

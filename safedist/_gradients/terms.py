@@ -1,6 +1,7 @@
 """What a loss function returns, as a flat list of named terms."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ class TermKey(NamedTuple):
     is_mean: bool
 
 
-class Term(NamedTuple):
+@dataclass(frozen=True)
+class Term:
     total: Tensor
     count: Tensor | None
 

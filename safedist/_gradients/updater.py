@@ -99,11 +99,13 @@ class Updater:
             return
         self._optimizers.refuse_strangers(self._model)
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
-        require_agreement(
-            "which parameters are trained",
-            {names[id(p)]: f"number {index}, {p.dtype} {list(p.shape)}" for index, p in enumerate(trainable)},
-            "Freeze, unfreeze and add parameters on every rank at the same step, in the same order.",
-        )
+        # A rank that froze a parameter alone waits here, and the watchdog's report gives this phase.
+        with phase("with a new set of trained parameters (frozen, unfrozen or added)"):
+            require_agreement(
+                "which parameters are trained",
+                {names[id(p)]: f"number {index}, {p.dtype} {list(p.shape)}" for index, p in enumerate(trainable)},
+                "Freeze, unfreeze and add parameters on every rank at the same step, in the same order.",
+            )
         # The old DDP goes first, with its buckets and its hooks.
         self._reducer = LocalReducer(trainable)
         if trainable and world.size() > 1:

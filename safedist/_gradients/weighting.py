@@ -43,7 +43,8 @@ class Weighting:
         self.signature += forward.tape.signature
         share = part.samples / self._window.samples
         weighted = {}
-        for key, (total, count) in forward.terms.items():
+        for key, term in forward.terms.items():
+            total, count = term.total, term.count
             weighted[key] = total * (scale * (self._factors.get(key, 0.0) if key.is_mean else share))
             if part.samples:
                 self.totals[key].append(total.detach() if key.is_mean else total.detach() * share)

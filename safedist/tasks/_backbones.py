@@ -4,12 +4,11 @@ from difflib import get_close_matches
 from typing import Any
 
 import timm
-from torch import nn
 
 from safedist import SafedistError
 
 
-def create_backbone(name: str, pretrained: bool, **options: Any) -> nn.Module:
+def create_backbone(name: str, pretrained: bool, **options: Any) -> Any:
     # timm.is_model ignores the tag of the weights, after the dot.
     names = {*timm.list_models(), *timm.list_models(include_tags=True)}
     if name not in names:

@@ -43,6 +43,9 @@ class Severed(Case):
     def loss(self, model, batch, step):
         return {"text": F.mse_loss(model.head(model.middle(CUTS[self.cut](model, batch[0]))), batch[1])}
 
+    def plain_loss(self, model, batch, step):
+        return self.loss(model, batch, step)["text"]
+
 
 @pytest.mark.parametrize(
     "cut, kind",
@@ -79,6 +82,10 @@ class TwoTasks(Case):
     def loss(self, model, batch, step):
         hidden = model.body(model.frozen(batch[0]))
         return {"a": model.left(hidden).square().mean(), "b": Mean(model.right(hidden).square().sum(), len(hidden))}
+
+    def plain_loss(self, model, batch, step):
+        hidden = model.body(model.frozen(batch[0]))
+        return model.left(hidden).square().mean() + model.right(hidden).square().sum() / len(hidden)
 
 
 def test_heads_that_each_get_their_own_term_are_no_finding(ranks):

@@ -67,6 +67,11 @@ def test_order_and_augmentation_depend_on_neither_ranks_nor_workers(ranks, alone
     torch.testing.assert_close(ranks.run(global_batches, Shuffled(options=options))[-1][0], alone, rtol=0, atol=0)
 
 
+def test_workers_that_are_spawned_give_the_same_batches(pools, alone):
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    torch.testing.assert_close(pools[1].run(global_batches, Shuffled(options=options))[0][0], alone, rtol=0, atol=0)
+
+
 def test_each_epoch_holds_each_sample_once_in_a_new_order_with_new_draws(pools, alone):
     x, _, order = map(torch.cat, zip(*alone, strict=True))
     assert sorted(order[:22].tolist()) == sorted(order[22:].tolist()) == list(range(22))

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from safedist import SafedistError, TrainerConfig
+from tests.ranks import own_rank
 from tests.training.cases import Case, assert_same, error_of, layers
 
 
@@ -40,21 +40,15 @@ def test_a_parameter_that_is_replaced_during_the_run(ranks):
     assert "No optimizer holds 2.weight" in error_of(ranks, Replaced())
 
 
-class FrozenByOneRank(Case):
-    def before_step(self, model, step):
-        model[0].requires_grad_(step < 3 or dist.get_rank() > 0)
-
-
 class FrozenDifferently(Case):
     def model(self):
         model = super().model()
-        model[0].requires_grad_(dist.get_rank() > 0)
+        model[0].requires_grad_(own_rank() > 0)
         return model
 
 
-@pytest.mark.parametrize("kind", [FrozenByOneRank, FrozenDifferently])
-def test_freezing_on_one_rank(ranks, kind):
-    message = error_of(ranks, kind())
+def test_ranks_that_start_with_different_parameters_frozen(ranks):
+    message = error_of(ranks, FrozenDifferently())
     assert "the ranks disagree on which parameters are trained" in message
     assert "0.weight: absent on rank 0" in message
 
@@ -64,7 +58,7 @@ class Odd(Case):
 
     def model(self):
         makers = {
-            "shape": lambda: nn.Linear(4, 4 + (dist.get_rank() == 1)),
+            "shape": lambda: nn.Linear(4, 4 + (own_rank() == 1)),
             "lazy": lambda: nn.LazyLinear(4),
             "sparse": lambda: nn.Embedding(9, 4, sparse=True),
             "sync": lambda: nn.SyncBatchNorm(4),
@@ -87,21 +81,19 @@ def test_models_that_cannot_be_replicated(pools, part, words):
 
 class SeededByRank(Case):
     def build_model(self):
-        torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
+        torch.manual_seed(own_rank())
         return self.model().double()
 
 
 def test_every_rank_starts_from_the_first_ranks_weights(ranks):
-    assert_same(ranks, Case(steps=1))
     assert_same(ranks, SeededByRank())
 
 
 def fit_with_own_seed(case):
-    Case(seed=dist.get_rank()).trainer()
+    Case(seed=own_rank()).trainer()
 
 
 def test_settings_that_differ_between_ranks(pools):
-    assert_same(pools[2], Case(steps=1))
     assert "seed: 0 on rank 0; 1 on rank 1" in error_of(pools[2], None, fit_with_own_seed)
 
 

@@ -26,7 +26,7 @@ class DepthModel(nn.Module):
         # Scenes lie mostly in the near part of a sensor's range, so start at about a quarter of it.
         head.bias = nn.Parameter(torch.tensor([-1.0]))
         self.head = head
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.backbone(images.contiguous(memory_format=torch.channels_last))

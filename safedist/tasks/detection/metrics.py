@@ -47,7 +47,7 @@ class DetectionScores(Metric):
             precision = _precision(counts, detections, objects, len(self.class_names))
         else:
             precision = np.zeros((10, 1, len(self.class_names)))
-        present = np.unique(objects[objects[:, 4] == 0, 5]).astype(int) if len(objects) else []
+        present = np.unique(objects[objects[:, 4] == 0, 5] if len(objects) else []).astype(int)
         scored = precision[..., present] if len(present) else np.zeros((10, 1))
         scores = {"ap": scored.mean(), "ap50": scored[_IOU_50].mean(), "ap75": scored[_IOU_75].mean()}
         scores |= {f"ap/{self.class_names[label]}": precision[..., label].mean() for label in present}

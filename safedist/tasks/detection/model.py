@@ -39,7 +39,7 @@ class DetectionModel(nn.Module):
         if not 1 <= head_convs <= 4:
             raise SafedistError(f"model.head_convs is {head_convs}. Give 1, 2, 3 or 4.")
         two_stage = detector == "faster_rcnn"
-        self.backbone: Any = create_backbone(
+        self.backbone = create_backbone(
             backbone, pretrained, features_only=True, out_indices=tuple(range(-4 if two_stage else -3, 0))
         )
         strides = self.backbone.feature_info.reduction()
@@ -64,7 +64,7 @@ class DetectionModel(nn.Module):
         norms = [module for module in self.backbone.modules() if isinstance(module, nn.BatchNorm2d)]
         self._frozen_norms = [norm.requires_grad_(False).eval() for norm in norms if freeze_batch_norm]
         self._freeze(frozen)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -72,7 +72,7 @@ class FusionModel(DetectionModel):
             num_classes, backbone, pretrained, detector, channels, head_convs, extra_levels, freeze_batch_norm
         )
         self.decoder = FusionDecoder(channels, decoder_channels)
-        self.decoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.decoder.to(memory_format=torch.channels_last)
         self._freeze(frozen)
 
     def features(self, images: Tensor) -> list[Tensor]:

@@ -91,7 +91,7 @@ def _load_weights(backbone: nn.Module, path: Path) -> None:
     if not path.is_file():
         raise SafedistError(f"model.pretrained: there is no file {path}. Give true, false or a file of weights.")
     try:
-        saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        saved: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         weights = {key.removeprefix("module."): value for key, value in saved.get("state_dict", saved).items()}
     except (OSError, EOFError, RuntimeError, LookupError, AttributeError, pickle.UnpicklingError, SafetensorError):
         raise SafedistError(

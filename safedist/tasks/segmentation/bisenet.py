@@ -99,7 +99,7 @@ class BiSeNetV2(nn.Module):
         self.aux2, self.aux3, self.aux4, self.aux5 = (
             class_head(width, 128, num_classes) for width in (16, 32, 64, 128)
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         features = images = images.contiguous(memory_format=torch.channels_last)

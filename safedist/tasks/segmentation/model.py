@@ -22,7 +22,7 @@ class SegmentationModel(nn.Module):
         self.decoder = Decoder(widths, channels)
         self.head = nn.Conv2d(channels, num_classes, 1)
         self.aux = class_head(widths[-2], channels, num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         features = self.backbone(images.contiguous(memory_format=torch.channels_last))
