@@ -41,7 +41,7 @@ def _failure_shared(recipe: Recipe) -> Iterator[None]:
     try:
         yield
     except SafedistError as error:
-        raise SafedistError(f"{error}\nSeen by rank {now.rank}, on {socket.gethostname()}.") from None
+        raise type(error)(f"{error}\nSeen by rank {now.rank}, on {socket.gethostname()}.") from None
 
 
 def train(recipe: Recipe, resume: str | None) -> None:

@@ -41,8 +41,10 @@ class Reducer(LocalReducer):
         super().__init__(parameters)
         self._device, self._sums = device, _Sums()
         self._accumulators = [get_gradient_edge(parameter).node for parameter in parameters]
+        # DDP advises turning the flag off in any step that uses every parameter, and users have no flag to turn.
+        never_used = [nn.Parameter(parameters[0].new_zeros(1))] * find_unused_parameters
         self.ddp = DistributedDataParallel(
-            _Holder(parameters),
+            _Holder(parameters + never_used),
             process_group=world.own_group("gradients", device),
             find_unused_parameters=find_unused_parameters,
             gradient_as_bucket_view=True,
@@ -73,7 +75,7 @@ class Reducer(LocalReducer):
             loss, missed = self._zero(), self.parameters
         idle = self._sums.idle = set()
         if self.ddp.find_unused_parameters:
-            # With that flag, DDP refuses a parameter that is reached and gets no gradient.
+            # With that flag, DDP refuses an absent gradient that any backward since its last sum has touched.
             for parameter in missed:
                 if parameter.grad is None:
                     idle.add(id(parameter))

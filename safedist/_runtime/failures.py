@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
@@ -75,14 +75,16 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
-@cache
 def report_uncaught_errors() -> None:
-    previous = sys.excepthook
+    """Needed again after joining, since torch then wraps the hook, and puts a prefix before each line."""
+    if getattr(sys.excepthook, "func", None) is not _report_uncaught:
+        sys.excepthook = partial(_report_uncaught, sys.excepthook)
 
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if isinstance(error, SafedistError) or (claim_first and isinstance(error, Exception)):
-            report_error(error)
-        else:
-            previous(kind, error, trace)
 
-    sys.excepthook = hook
+def _report_uncaught(
+    previous: Callable[..., object], kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    if isinstance(error, SafedistError) or (claim_first and isinstance(error, Exception)):
+        report_error(error)
+    else:
+        previous(kind, error, trace)

@@ -45,6 +45,7 @@ class Watchdog:
         self._waited = 0.0
         self._warned = False
         self._answered = 0
+        self._first_claim: str | None = None
         self._neighbours: dict[int, psutil.Process] | None = None
         self._stopping = threading.Event()
         self._store.set(f"process/{rank}", json.dumps([_pid_namespace(), os.getpid()]))
@@ -62,6 +63,15 @@ class Watchdog:
         self._stopping.set()
         for thread in self._threads:
             thread.join(timeout=5)
+        if self._first_claim:
+            with suppress(dist.DistError):
+                self._store.set(f"leaving/{self._rank}", "")
+            self._outstay_the_others(2 * _SECONDS_TO_EXIT)
+
+    def _outstay_the_others(self, seconds: float) -> None:
+        """Without torchrun the store lives in rank 0, and the others still need it to learn which failure was first."""
+        if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            time.sleep(seconds)
 
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._watched_thread)
@@ -168,10 +178,9 @@ class Watchdog:
         return self._neighbours or {}
 
     def _claim_first(self, claim: str) -> str:
-        try:
-            return self._store.compare_set("failure", "", claim).decode()
-        except dist.DistError:
-            return claim
+        with suppress(dist.DistError):
+            self._first_claim = self._first_claim or self._store.compare_set("failure", "", claim).decode()
+        return self._first_claim or claim
 
     def _announce(self, report: str, is_cause: bool = True) -> None:
         claim = f"{self._rank}\n{report}"
@@ -181,6 +190,7 @@ class Watchdog:
 
     def _follow(self, claim: str) -> None:
         """Another thread or rank has reported a failure. This rank may be about to exit by itself."""
+        self._first_claim = claim
         if not self._stopping.wait(_SECONDS_TO_EXIT / 2):
             failures.deliver(claim.partition("\n")[2], is_cause=False, is_first=False)
             self._leave_together()
@@ -194,6 +204,7 @@ class Watchdog:
                 if not self._store.check([f"leaving/{rank}"]):
                     with suppress(psutil.Error):
                         process.kill()
+        self._outstay_the_others(_SECONDS_TO_EXIT)
         failures.exit_now(1)
 
     def _end(self, report: str) -> NoReturn:
