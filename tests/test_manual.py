@@ -58,9 +58,9 @@ def train_example(name):
     else:
         model, dataset = layers(vision=None, language=None, decoder=None).double(), TensorDataset(x, y, index % 4)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = torch.nn.utils.parameters_to_vector(model.parameters())
+    before = [layer.weight.clone() for layer in model.values()]
     namespace[name](model, optimizer, DataLoader(dataset, 7), TrainerConfig(max_epochs=2, device="cpu")).fit()
-    assert (torch.nn.utils.parameters_to_vector(model.parameters()) != before).all()
+    assert all((layer.weight != weight).all() for layer, weight in zip(model.values(), before, strict=True))
     return model.state_dict()
 
 

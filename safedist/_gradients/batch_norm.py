@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from safedist._gradients.inventory import Inventory
-from safedist._runtime.communication import gather_stacked, raise_out_of_step, sum_in_place, tag_of
+from safedist._runtime.communication import gather_stacked, raise_out_of_step, sum_short_vector, tag_of
 from safedist._runtime.exchanges import sum_during_backward
 from safedist._runtime.tape import Tape, current_tape, is_replaying, is_training
 from safedist.errors import SafedistError
@@ -176,7 +176,8 @@ def _gradients(
         _, weight_gradient, bias_gradient = torch.ops.aten.native_batch_norm_backward(
             dy, x, weight, None, None, moments.mean, invstd, True, eps, [False, True, True]
         )
-    sums = sum_in_place(torch.cat([weight_gradient, bias_gradient, weight.new_full((1,), dy is not None)]), "graph")
+    reached = weight.new_full((1,), dy is not None)
+    sums = sum_short_vector(torch.cat([weight_gradient, bias_gradient, reached]), "graph")
     # Zeros are not None: what no rank's loss reached must keep grad=None.
     if dy is None and (tape.is_placeholder or sums[-1] == 0):
         return None, None, None

@@ -37,7 +37,7 @@ def settle(
     requests: Requests,
     wait_for_gradients: Callable[[], list[Tensor]],
 ) -> Ledger:
-    device = window.device
+    device, ranks = window.device, world.size()
     data_digest = sum(part.digest + part.total for part in window.parts)
     digest = (data_digest + weighting.signature) % 2**32
     has_new_terms = not set(weighting.totals) <= set(terms)
@@ -45,7 +45,7 @@ def settle(
     zero = torch.zeros(1, dtype=torch.float64, device=device)
     sums = [sum(table.get(key, ()), zero) for table in (weighting.totals, weighting.counts) for key in terms]
     message = torch.cat([*sums, torch.tensor(flags + idle, dtype=torch.float64).to(device, non_blocking=True)])
-    work = start_sum(message, "gradients") if world.size() > 1 else None
+    work = start_sum(message, "gradients") if ranks > 1 else None
     gradients = wait_for_gradients()
     gradient_sum = sum_of_all(gradients, device)
     if work:
@@ -55,14 +55,14 @@ def settle(
     size = len(terms)
     totals, counts = numbers[:size], numbers[size : 2 * size]
     stop, interrupt, new_terms, digests, *rest = numbers[2 * size :]
-    if digests != digest * world.size():
+    if digests != digest * ranks:
         _raise_disagreement(window, data_digest)
     values = {
         key: total if not key.is_mean else total / count if count else total * 0.0
         for key, total, count, present in zip(terms, totals, counts, rest[:size], strict=True)
         if present
     }
-    unused = [ranks == world.size() for ranks in rest[size:]]
+    unused = [idle_ranks == ranks for idle_ranks in rest[size:]]
     agreed = Requests(stop > 0, interrupt > 0)
     return Ledger(agreed, new_terms > 0, values, dict(zip(terms, counts, strict=True)), unused, gradients, checksum)
 

@@ -1,8 +1,10 @@
 """Every collective that safedist issues goes through here, where the watchdog can see it."""
 
 import io
+import os
 import pickle
 import textwrap
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -20,6 +22,8 @@ from safedist.errors import SafedistError
 
 Value = TypeVar("Value")
 _HEADER_NUMBERS = 4
+_MOST_RANKS_TO_GATHER = 8
+_SECONDS_AWAKE = 0.01
 
 
 def tag_of(label: str) -> int:
@@ -57,8 +61,21 @@ def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     """Each rank's tensor, all of one shape, along a new first dimension."""
     stacked = tensor.new_empty(world.size(), *tensor.shape)
     group = world.own_group(purpose, tensor.device)
-    finish(dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=group, async_op=True))
+    work = dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=group, async_op=True)
+    if tensor.is_cpu and purpose == "graph":
+        # These come many to a step, and a thread that has gone to sleep takes as long to wake as they take to arrive.
+        patience = time.perf_counter() + _SECONDS_AWAKE
+        while not work.is_completed() and time.perf_counter() < patience:
+            os.sched_yield()
+    finish(work)
     return stacked
+
+
+def sum_short_vector(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
+    """gloo sums in two trips round the ranks, and gathers in one. The time of a short message is that of its trips."""
+    if tensor.is_cpu and world.size() <= _MOST_RANKS_TO_GATHER:
+        return gather_stacked(tensor, purpose).sum(0)
+    return sum_in_place(tensor, purpose)
 
 
 def broadcast_in_place(tensor: torch.Tensor, source: int, purpose: Purpose) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 
 import numpy as np
 import psutil
@@ -197,6 +198,11 @@ def test_a_full_size_recipe_trains_and_scores_its_own_layout(pools, tmp_path, re
     assert np.isfinite(list(scores.values())).all()
 
 
+def lasting_files(process):
+    """The watchdog opens one for a moment, four times a second."""
+    return min(time.sleep(0.01) or process.num_fds() for _ in range(5))
+
+
 class Watched(DepthTrainer):
     """Notes what the process holds, between one validation and the next."""
 
@@ -204,7 +210,7 @@ class Watched(DepthTrainer):
         if self.step in (40, 199):
             gc.collect()
             process = psutil.Process()
-            self.held.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
+            self.held.append((process.memory_info().rss, process.num_threads(), lasting_files(process)))
         super().train_step(batches)
 
     def eval_step(self, batch):
