@@ -144,6 +144,8 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int)
     parser.add_argument("--only", nargs="+", help="contenders to run beside hand-written DDP")
     options = parser.parse_args()
+    # Left alone, glibc returns freed memory in some processes and not in others, which moves a job's time by 5%.
+    os.environ |= {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
     for name, batch_size, steps in (("mlp", 64, 300), ("resnet18", 32, 60)):
         if options.model in (None, name):
             compare(Work(name, batch_size, options.device, options.nproc), options.steps or steps, options.only)

@@ -14,7 +14,8 @@ from torchmetrics import CatMetric, MeanMetric
 
 from safedist import process_group
 from safedist._diagnosis.leaks import steady_rate
-from tests.evaluation.harness import rows, scorer, update_all, warnings_heard
+from tests.evaluation.harness import rows, scorer, update_all
+from tests.training.cases import collected_warnings
 
 
 def resources():
@@ -27,7 +28,7 @@ def evaluate_often():
         process_group([0, 1])
         update_all(trainer, batch)
 
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         trainer = scorer({"mean": MeanMetric()}, rows(torch.arange(3.0)), on_batch)
         trainer.evaluate()
         before = resources()
@@ -64,7 +65,7 @@ def leak_tensors(cleanup, rank):
 
 
 def warnings_about(leak):
-    with warnings_heard() as heard, ExitStack() as cleanup:
+    with collected_warnings() as heard, ExitStack() as cleanup:
         trainer = scorer(None, rows(torch.arange(2.0)), lambda trainer, batch: leak(cleanup, trainer.rank))
         for _ in range(20):
             trainer.evaluate()
@@ -89,7 +90,7 @@ def test_planted_leak_warns_once_with_its_rate(pools, leak, what, rate, cure):
 
 
 def long_run():
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         settings = {"max_steps": 2000, "eval_every": 10, "checkpoint_every": 50}
         trainer = scorer({"all": CatMetric()}, rows(torch.arange(3.0)), **settings)
         trainer.fit()

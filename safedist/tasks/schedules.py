@@ -7,6 +7,8 @@ from typing import Literal
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+__all__ = ["warmup_then_decay"]
+
 
 def warmup_then_decay(
     optimizer: Optimizer,

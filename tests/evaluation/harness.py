@@ -1,14 +1,11 @@
 """A trainer that exists to evaluate, and the plain loop that it must agree with."""
 
 import tempfile
-import warnings
-from contextlib import contextmanager
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from safedist import SafedistError, SafeTrainer, TrainerConfig
-from safedist.errors import SafedistWarning
 
 
 class Scorer(SafeTrainer):
@@ -37,16 +34,6 @@ def scorer(metrics, val_loader, on_batch=update_all, model=None, **settings):
     trainer = Scorer(model, optimizer, rows(inputs, batch_size=6), config, val_loader=val_loader, metrics=metrics)
     trainer.on_batch = on_batch
     return trainer
-
-
-@contextmanager
-def warnings_heard():
-    """A list that holds the text of safedist's warnings once the block has ended."""
-    heard = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield heard
-    heard += [str(warning.message) for warning in caught if warning.category is SafedistWarning]
 
 
 def refusal(action, *args):

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import CatMetric, MeanMetric, SumMetric
 
 from safedist import all_sum
-from tests.evaluation.harness import refusal, rows, scorer, warnings_heard
+from tests.evaluation.harness import refusal, rows, scorer
+from tests.training.cases import collected_warnings
 
 
 def own_rank():
@@ -53,7 +54,7 @@ def update_by_value():
         for value in batch[0]:
             trainer.metrics["low" if value < 3 else "high"].update(value)
 
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         metrics = {"low": MeanMetric(), "high": MeanMetric(), "idle": MeanMetric()}
         trainer = scorer(metrics, rows(numbered(6), batch_size=6), on_batch)
         trainer.evaluate()
@@ -107,7 +108,7 @@ def test_all_ranks_evaluate_with_the_first_ranks_buffers_and_keep_their_own(pool
 
 def warnings_about_batch_norm(tracks):
     model = nn.Sequential(nn.BatchNorm1d(1, track_running_stats=tracks))
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         scorer(None, rows(numbered(4)[:, None]), lambda _, batch: model(*batch), model).evaluate()
     return heard
 

@@ -11,7 +11,8 @@ from torchmetrics import classification as cl
 from torchmetrics import clustering, detection, nominal, retrieval, segmentation, wrappers
 from torchmetrics import regression as rg
 
-from tests.evaluation.harness import refusal, rows, scorer, warnings_heard
+from tests.evaluation.harness import refusal, rows, scorer
+from tests.training.cases import collected_warnings
 
 SAMPLES = 23
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree"]
@@ -254,7 +255,7 @@ def plain_loop(family, batch_size):
 
 
 def evaluate_twice(family, batch_size):
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         trainer = scorer(*build(family, batch_size))
         return trainer.evaluate(), trainer.evaluate(), heard
 

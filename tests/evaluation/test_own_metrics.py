@@ -13,7 +13,8 @@ from torchmetrics.classification import BinaryAccuracy, BinaryPrecision, BinaryR
 from torchmetrics.image import PeakSignalNoiseRatioWithBlockedEffect, StructuralSimilarityIndexMeasure
 from torchmetrics.wrappers import BootStrapper, MetricTracker
 
-from tests.evaluation.harness import refusal, rows, scorer, update_all, warnings_heard
+from tests.evaluation.harness import refusal, rows, scorer, update_all
+from tests.training.cases import collected_warnings
 
 VALUES = [3.0, 1.0, 4.0, 1.0, 5.0, 9.0, 2.0]
 
@@ -379,7 +380,7 @@ USES = {
 
 def warnings_about(use):
     make, update, _ = USES[use]
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         trainer = scorer({"m": make()}, rows(LOGITS), lambda trainer, batch: update(trainer.metrics["m"], *batch))
         trainer.evaluate()
         trainer.evaluate()

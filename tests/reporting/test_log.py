@@ -11,7 +11,7 @@ from safedist import TrainerConfig
 from safedist._reporting.reporter import Reporter
 from safedist._runtime import notices
 from safedist.errors import SafedistWarning
-from tests.evaluation.harness import warnings_heard
+from tests.evaluation.harness import collected_warnings
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +87,7 @@ def log_through_a_full_disk(folder):
     reporter.evaluated({"a": 1.0})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50, limits[1]))
         try:
             for step in (2, 3):

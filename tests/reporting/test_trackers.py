@@ -15,13 +15,14 @@ from torchmetrics import MeanMetric
 
 from safedist import SafedistError
 from safedist._reporting.trackers import check_installed
-from tests.evaluation.harness import refusal, rows, scorer, warnings_heard
+from tests.evaluation.harness import refusal, rows, scorer
+from tests.training.cases import collected_warnings
 
 
 def fit(folder, resume=None, **settings):
     torch.manual_seed(0)
     settings = {"output_dir": folder, "log_every": 1, "max_steps": 4, **settings}
-    with warnings_heard() as heard:
+    with collected_warnings() as heard:
         trainer = scorer({"mean": MeanMetric()}, rows(torch.arange(4.0)), **settings)
         before = dict(os.environ), dist.group.WORLD
         trainer.fit(resume)
