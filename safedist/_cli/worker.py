@@ -8,14 +8,17 @@ import runpy
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from safedist._runtime import notices
 from safedist._runtime.activity import now
 from safedist._runtime.failures import exit_now, report_error
 from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS, exit_with_parent
+from safedist._wording import printable
 from safedist.errors import SafedistWarning
 
 _PR_SET_PDEATHSIG = 1
@@ -60,14 +63,17 @@ def _run_script(script: str, *arguments: str) -> None:
 
 
 def _show_warnings_plainly() -> None:
-    standard = warnings.formatwarning
+    standard = warnings.showwarning
 
-    def plain(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
-        if issubclass(category, SafedistWarning):
-            return f"SafedistWarning: {message}\n"
-        return standard(message, category, *place, **more)
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if not issubclass(category, SafedistWarning):
+            return standard(message, category, *place, **more)
+        # Those of the data and the tasks belong in the report too.
+        notices.unreported.append(printable(str(message)))
+        with suppress(OSError):
+            print(f"SafedistWarning: {notices.unreported[-1]}", file=sys.stderr, flush=True)
 
-    warnings.formatwarning = plain
+    warnings.showwarning = show  # type: ignore[assignment]
 
 
 def exit_on_signals() -> None:

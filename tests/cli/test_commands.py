@@ -53,6 +53,12 @@ def test_own_project_is_scored_and_predicts_from_elsewhere_and_without_its_data(
     assert before == {file: file.read_bytes() for file in (project / "run").rglob("*") if file.is_file()}
 
 
+def test_warning_about_the_data_is_shown_once_and_reaches_the_report():
+    trained = safedist("launch", "toy.yaml", "data.note=doubtful")
+    assert trained.stderr.count("SafedistWarning: some points are doubtful\n") == 1
+    assert "some points are doubtful" in Path("run/report.html").read_text()
+
+
 def test_refused_launch_leaves_the_earlier_run_and_its_recipe():
     assert safedist("launch", "toy.yaml").status == 0
     recipe = Path("run/recipe.yaml").read_text()

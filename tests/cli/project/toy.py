@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from safedist import SafedistError, SafeTrainer
+from safedist.errors import SafedistWarning
 
 
 class Stalling(TensorDataset):
@@ -34,6 +36,8 @@ class Points:
     ):
         if not Path(root).is_dir():
             raise SafedistError(f"there is no folder {root}")
+        if note == "doubtful":
+            warnings.warn("some points are doubtful", SafedistWarning, stacklevel=1)
         self.root, self.shape, self.note, self.features = root, shape, note, shape[0] * shape[1]
         inputs = torch.randn(count, self.features, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
         self.weights = inputs.std(0)
