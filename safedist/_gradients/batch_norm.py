@@ -16,6 +16,8 @@ from safedist._runtime.exchanges import sum_during_backward
 from safedist._runtime.tape import Tape, current_tape, is_replaying, is_training
 from safedist.errors import SafedistError
 
+_LEAST_PIXELS_FOR_TWO_PASSES = 64
+
 
 class _Layer(NamedTuple):
     label: str
@@ -122,6 +124,11 @@ def _local_moments(x: Tensor, dtype: torch.dtype) -> Tensor:
     moments = x.new_zeros(2, x.shape[1], dtype=dtype)
     if not x.numel():
         return moments
+    if x.is_cpu and x.dtype == dtype and x.is_contiguous() and x[0, 0].numel() >= _LEAST_PIXELS_FOR_TWO_PASSES:
+        # In this layout the CPU's kernel is not vectorised, and takes three times as long as these.
+        others = [0, *range(2, x.ndim)]
+        mean = x.mean(others, keepdim=True)
+        return torch.stack([mean.flatten(), (x - mean).square_().mean(others)])
     # Running statistics in float32 make the kernel return float32 for a half-precision input.
     return torch.stack(torch.batch_norm_update_stats(x, moments[0], moments[1], 0.0))
 

@@ -1,6 +1,7 @@
 """Batch norm takes its statistics from the global batch."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ NORMS = {
     "1d": (lambda: nn.BatchNorm1d(16), (16,)),
     "1d-sequence": (lambda: nn.BatchNorm1d(4), (4, 4)),
     "2d": (lambda: nn.BatchNorm2d(4), (4, 2, 2)),
+    "2d-large": (lambda: nn.BatchNorm2d(2), (2, 8, 8)),
     "3d": (lambda: nn.BatchNorm3d(2), (2, 2, 2, 2)),
     "timm": (lambda: BatchNormAct2d(4, act_layer=nn.SiLU), (4, 2, 2)),
     "not-affine": (lambda: nn.BatchNorm2d(4, affine=False), (4, 2, 2)),
@@ -32,7 +34,8 @@ class Normed(Case):
 
     def model(self):
         make, shape = NORMS[self.norm]
-        return nn.Sequential(nn.Linear(4, 16), nn.Unflatten(1, shape), make(), nn.Flatten(), nn.Linear(16, 4))
+        width = math.prod(shape)
+        return nn.Sequential(nn.Linear(4, width), nn.Unflatten(1, shape), make(), nn.Flatten(), nn.Linear(width, 4))
 
 
 @pytest.mark.parametrize("norm", NORMS)
