@@ -73,7 +73,7 @@ def _show_warnings_plainly() -> None:
         with suppress(OSError):
             print(f"SafedistWarning: {notices.unreported[-1]}", file=sys.stderr, flush=True)
 
-    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.showwarning = show
 
 
 def exit_on_signals() -> None:

@@ -11,7 +11,7 @@ from safedist import TrainerConfig
 from safedist._reporting.reporter import Reporter
 from safedist._runtime import notices
 from safedist.errors import SafedistWarning
-from tests.evaluation.harness import collected_warnings
+from tests.training.cases import collected_warnings
 
 
 @pytest.fixture(autouse=True)
