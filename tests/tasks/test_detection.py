@@ -106,6 +106,15 @@ def test_batch_without_objects_teaches_background(tmp_path, detector):
     assert next(model.backbone.parameters()).grad.any()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_every_side_of_fcos_boxes_learns_from_the_first_batch(tmp_path, seed):
+    torch.manual_seed(seed)
+    model = DetectionModel(3, "test_resnet", pretrained=False)
+    batch = collate(training_samples(write_voc(tmp_path))[:1])
+    value(model(batch["images"], batch["targets"])["bbox_regression"]).backward()
+    assert model.detector.head.regression_head.bbox_reg.bias.grad.all()
+
+
 @pytest.mark.parametrize("detector", ["fcos", "retinanet", "faster_rcnn"])
 def test_boxes_keep_full_precision_under_autocast(tmp_path, detector):
     model = tiny_model(DetectionModel, detector=detector)

@@ -98,6 +98,8 @@ class Fcos(FCOS):
             score_thresh=_SCORE_THRESHOLD,
             detections_per_img=_MAX_DETECTIONS,
         )
+        # The distances pass a ReLU. From torchvision's zero, half start dead, and a box without area has no gradient.
+        nn.init.ones_(self.head.regression_head.bbox_reg.bias)
 
     def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
         if targets is None:
