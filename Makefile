@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/safedist launch demo --nproc 2
 
+# Many tests wait for a signal or a timeout, so two run at once. Idle OpenMP threads must then not spin.
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -66,7 +66,9 @@ class Command:
                 opened.callback(os.close, theirs)
                 os.set_blocking(ours, False)
                 self.terminal = os.fdopen(ours, "r+b", buffering=0)
-                session, streams = ["setsid", "--ctty"], {"stdin": theirs, "stderr": theirs}
+                # Tests that run under nohup would hand down an ignored SIGHUP.
+                session = ["setsid", "--ctty", "env", "--default-signal=HUP"]
+                streams = {"stdin": theirs, "stderr": theirs}
             line = [*session, *program, *map(str, arguments)]
             self.process = subprocess.Popen(line, stdout=stdout, env=environment, **streams)
 
