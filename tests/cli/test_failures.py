@@ -16,11 +16,14 @@ NOISE = ("ChildFailedError", "torch.distributed.elastic", "by peer")
         ("raise", ["rank 1 failed at step 3", 'raise KeyError("the planted fault")', "KeyError: 'the planted fault'"]),
         ("kill", ["rank 1 was killed by SIGKILL", "out of memory"]),
         ("hang", ["timeout_seconds (3 s)", "time.sleep(600)"]),
+        ("edit", ["drifted apart", "head.bias: fingerprint"]),
+        ("nan", ["3 updates in a row were skipped", "rank 1: the term loss is nan"]),
     ],
 )
 def test_first_failure_is_shown_once(start, fault, words):
     timeout = 3 if fault == "hang" else 600
-    job = start("launch", "toy.yaml", f"trainer.fault={fault}", f"run.timeout_seconds={timeout}", "--nproc", 2)
+    settings = [f"trainer.fault={fault}", f"run.timeout_seconds={timeout}", "run.max_skipped_steps=3"]
+    job = start("launch", "toy.yaml", *settings, "--nproc", 2)
     status, stdout, stderr = job.finish()
     assert seconds_since_last_step() < 10 + 3 * (fault == "hang")
     assert (status, stdout, stderr.count("SafedistError:")) == (1, "", 1), stderr

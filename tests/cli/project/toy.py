@@ -79,6 +79,10 @@ class Regression(SafeTrainer):
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.fault == "hang":
                 time.sleep(600)
+            if self.fault == "edit":
+                self.model.head.bias.data += 1
+            if self.fault == "nan":
+                self.model.register_forward_hook(lambda module, inputs, output: output * torch.nan)
             if self.fault == "barrier":
                 torch.distributed.barrier()
         if self.pause and self.step >= 3:
