@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import textwrap
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import TypeVar
@@ -42,6 +43,10 @@ def by_ranks(values: Sequence[Value]) -> list[tuple[str, Value]]:
     for rank, value in enumerate(values):
         holders.setdefault(value, []).append(rank)
     return [(name_ranks(ranks), value) for value, ranks in holders.items()]
+
+
+def table_by_ranks(texts: Sequence[str]) -> str:
+    return "\n".join(textwrap.indent(f"{ranks}: {text}", "  ") for ranks, text in by_ranks(texts))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ import torch
 from torchmetrics import Metric, MetricCollection
 
 from safedist._evaluation.batch_dependence import refuse_if_batch_dependent
-from safedist._evaluation.states import take_over
+from safedist._evaluation.internals import take_over
 from safedist._runtime import world
 from safedist.errors import SafedistError
 

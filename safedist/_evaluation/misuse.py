@@ -11,7 +11,7 @@ from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassExa
 
 from safedist._data.parts import Part
 from safedist._evaluation.batch_dependence import Fault, input_check, refuse
-from safedist._evaluation.states import is_users
+from safedist._evaluation.internals import is_users
 
 _TAKE_THE_LARGEST = (MulticlassStatScores, MulticlassConfusionMatrix, MulticlassExactMatch)
 _UPDATES_BEYOND_CHANCE = 8

@@ -6,13 +6,15 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from safedist._data.parts import Part
 from safedist._evaluation.catalogue import Metrics, members
+from safedist._evaluation.internals import reset, take_over
+from safedist._evaluation.merging import merge
 from safedist._evaluation.misuse import Usage, UsageWatch
+from safedist._evaluation.recording import Recording, Share
 from safedist._evaluation.scores import flatten
-from safedist._evaluation.states import Recording, Share, reset, take_over
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.randomness import seed_streams
-from safedist._wording import by_ranks
+from safedist._wording import table_by_ranks
 from safedist.errors import SafedistError
 
 
@@ -84,14 +86,14 @@ class Tally:
         own = (layout, [recording.share() for recording in self._recordings], [w.usage() for w in self._watches])
         layouts, shares, usages = zip(*gather_objects("the metrics' states", own), strict=True)
         if len(set(layouts)) > 1 or len(set(map(len, shares))) > 1:
-            table = "\n".join(f"  {ranks}: {text or 'none'}" for ranks, text in by_ranks(layouts))
+            table = table_by_ranks([layout or "none" for layout in layouts])
             raise SafedistError(f"the ranks have different metrics.\n{table}\nBuild the same ones on every rank.")
         return shares, usages
 
     def _merge(self, place: int, shares: Sequence[Sequence[Share | None]]) -> None:
         updates = [share for own in shares if (share := own[place])]
         if updates and world.size() > 1 and place not in self._merged:
-            self._recordings[place].merge(updates)
+            merge(self._recordings[place], updates)
             self._merged.add(place)
 
     def _outcome(self, name: str, shares: Sequence[Sequence[Share | None]]) -> dict[str, float] | str:
