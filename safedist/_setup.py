@@ -12,6 +12,7 @@ from safedist._checkpoint.weights import initialise_from
 from safedist._data.feed import Feed
 from safedist._gradients.optimizers import Optimizers
 from safedist._gradients.replicas import refuse_unsupported, replicate
+from safedist._gradients.strangers import refuse_strangers
 from safedist._reporting.trackers import check_installed
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
@@ -45,7 +46,7 @@ def align_ranks(
 ) -> None:
     def check_locally() -> None:
         refuse_unsupported(model)
-        optimizers.refuse_strangers(model)
+        refuse_strangers(optimizers, model)
         if world.rank() == 0:
             check_installed(config.trackers)
             if config.init_from is not None:

@@ -18,6 +18,7 @@ from safedist._gradients.batch_norm import GlobalBatchNorm
 from safedist._gradients.inventory import Inventory
 from safedist._gradients.plan import Plan
 from safedist._gradients.rewind import leaving_no_trace, weights_preserved
+from safedist._gradients.strangers import refuse_strangers
 from safedist._gradients.updater import Combine, Outcome, Updater
 from safedist._gradients.window import Window
 from safedist._reporting.journal import Journal
@@ -142,7 +143,7 @@ class Stepper:
 
     def _dry_run(self, name: str | None, window: Window) -> tuple[Plan, Observation]:
         state = self._state
-        state.optimizers.refuse_strangers(state.model)
+        refuse_strangers(state.optimizers, state.model)
         with self._own_state_preserved():
             return dry_run(state.model, state.optimizers.tensors(name), window)
 

@@ -1,21 +1,15 @@
-"""The checkpoints of one run: the lock, choosing one to resume from, and retention."""
+"""The checkpoints of one run: choosing one to resume from, and which of them stay."""
 
-import errno
-import fcntl
-import os
 import shutil
-import socket
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from safedist._checkpoint import format
 from safedist._checkpoint.format import Checkpoint, DamagedError, list_checkpoints, step_of
-from safedist.errors import SafedistError
+from safedist._drafts import UNFINISHED
 
-_SECONDS_TO_WAIT_FOR_LOCK = 2.0
 _DELETED = ".deleting-"
 
 
@@ -23,48 +17,13 @@ def new_run_folder() -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
 
 
-@contextmanager
-def locked(run: Path) -> Iterator[None]:
-    """Makes the run folder and holds it. The system frees the lock when the process ends, however it does."""
-    try:
-        run.mkdir(parents=True, exist_ok=True)
-        file = (run / ".lock").open("a+")
-    except OSError as error:
-        raise SafedistError(f"cannot write to {run}: {error.strerror}. Set output_dir to another folder.") from None
-    with file:
-        # After a restart, the rank that held it may need a moment to go.
-        deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
-        while not _try_lock(file.fileno()):
-            if time.monotonic() > deadline:
-                file.seek(0)
-                raise SafedistError(
-                    f"{run} is in use by another live job ({file.read().strip()}).\n"
-                    "Wait for it to end, or give this one its own output_dir."
-                )
-            time.sleep(0.1)
-        with suppress(OSError):
-            file.truncate(0)
-            os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-        _tidy(run / "checkpoints")
-        yield
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        # Not flock, which forked loader workers would inherit and hold on to.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems have no locks at all, and must not keep a job from running.
-        return error.errno not in (errno.EACCES, errno.EAGAIN)
-    return True
-
-
-def _tidy(parent: Path) -> None:
-    """Clears up after a job that was killed while it wrote."""
+def tidy(run: Path) -> None:
+    """Clears up after a job that was killed while it wrote. The caller holds the lock."""
+    parent = run / "checkpoints"
     for old in parent.glob(f"{format.REPLACED}*"):
         if not (home := parent / old.name.removeprefix(format.REPLACED)).exists():
             old.rename(home)
-    for prefix in (format.UNFINISHED, format.REPLACED, _DELETED):
+    for prefix in (UNFINISHED, format.REPLACED, _DELETED):
         for leftover in parent.glob(f"{prefix}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 

@@ -18,12 +18,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from safedist._drafts import UNFINISHED, draft_of
 from safedist._wording import listing
 from safedist.errors import SafedistError
 
 FORMAT = 1
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "state.pt", "manifest.json"
-UNFINISHED, REPLACED = ".writing-", ".replaced-"
+REPLACED = ".replaced-"
 
 
 class Checkpoint(NamedTuple):
@@ -76,13 +77,9 @@ def write(checkpoint: Checkpoint, parent: Path) -> None:
 
 
 def write_weights(weights: dict[str, Tensor], path: Path) -> None:
-    draft = path.with_name(f"{UNFINISHED}{path.name}")
-    try:
+    with draft_of(path) as draft:
         _save_tensors(weights, draft)
         _flush(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def refuse_unloadable(saved: Any) -> None:

@@ -7,12 +7,14 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from safedist._checkpoint import format
-from safedist._checkpoint.folder import locked, set_aside_after
+from safedist._checkpoint.folder import set_aside_after, tidy
+from safedist._checkpoint.lock import locked
 from safedist._checkpoint.resuming import find_checkpoint
 from safedist._checkpoint.staging import Staging
 from safedist._checkpoint.state import TrainingState
 from safedist._checkpoint.weights import split_state
 from safedist._checkpoint.writer import Writer
+from safedist._drafts import draft_of
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import on_every_rank, on_rank
 from safedist.errors import SafedistError
@@ -29,7 +31,7 @@ class Keeper:
         with ExitStack() as held:
             with phase("opening the run folder"):
                 on_every_rank("checking the state", self._state.refuse_unsaveable)
-                on_rank("locking the run folder", lambda: held.enter_context(locked(self._run)))
+                on_rank("locking the run folder", lambda: self._lock(held))
                 if checkpoint := find_checkpoint(self._run, resume):
                     source = f"the checkpoint of step {checkpoint.step} in {self._run if resume == 'auto' else resume}"
                     self._state.restore(checkpoint, source)
@@ -37,12 +39,16 @@ class Keeper:
                 on_rank("preparing the run folder", lambda: self._prepare(recipe, held))
             yield
 
+    def _lock(self, held: ExitStack) -> None:
+        held.enter_context(locked(self._run))
+        tidy(self._run)
+
     def _prepare(self, recipe: str | None, held: ExitStack) -> None:
         try:
             set_aside_after(self._run, self._state.progress.step)
             if recipe is not None:
-                (self._run / ".recipe.yaml").write_text(recipe, encoding="utf-8")
-                (self._run / ".recipe.yaml").replace(self._run / "recipe.yaml")
+                with draft_of(self._run / "recipe.yaml") as draft:
+                    draft.write_text(recipe, encoding="utf-8")
         except OSError as error:
             raise SafedistError(f"cannot write to {self._run}: {error.strerror}. Choose another output_dir.") from None
         self._writer = Writer(self._run, self._state.config)

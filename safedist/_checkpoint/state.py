@@ -19,7 +19,7 @@ from safedist._data.feed import Feed
 from safedist._gradients.optimizers import Optimizers
 from safedist._gradients.plan import Plan
 from safedist._runtime import world
-from safedist._runtime.communication import gather_numbers, gather_objects
+from safedist._runtime.communication import gather_objects, is_equal_everywhere
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import capture_streams, derive_seed, restore_streams, seed_streams
 from safedist.config import TrainerConfig
@@ -62,7 +62,7 @@ class TrainingState:
         ranks = [{"random": state} for state in gather_objects("the random states", capture_streams(self.device))]
         # These are usually the same everywhere, and may be as large as the model.
         for name, value in (("buffers", buffers), ("own", own)):
-            if world.size() > 1 and len({digest for (digest,) in gather_numbers(name, fingerprint(value))}) > 1:
+            if world.size() > 1 and not is_equal_everywhere(name, fingerprint(value)):
                 for entry, theirs in zip(ranks, gather_objects(name, value), strict=True):
                     entry[name] = theirs
         score = self.progress.monitored(self.config)

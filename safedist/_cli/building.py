@@ -11,9 +11,10 @@ from torch import nn
 from safedist._cli.nodes import Nodes, require_node
 from safedist._cli.optimizers import build_optimizers, build_schedulers, named_nodes, without_selectors
 from safedist._cli.recipe import Recipe
-from safedist._cli.references import References, is_reference, run_config
+from safedist._cli.references import References, is_reference
+from safedist._cli.run_section import run_config
 from safedist._cli.saving import recipe_text
-from safedist._cli.signatures import locate
+from safedist._cli.targets import locate
 from safedist._cli.tree import MISSING, TARGET, Key, dotted, is_node, walk
 from safedist._runtime.randomness import seed_streams
 from safedist._wording import listing

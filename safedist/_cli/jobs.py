@@ -17,6 +17,7 @@ from safedist._reporting.report import write_report
 from safedist._reporting.run_files import SAMPLES, strict
 from safedist._runtime import notices, world
 from safedist._runtime.activity import now
+from safedist._runtime.tuning import keep_freed_memory
 from safedist._wording import printable
 from safedist.errors import SafedistError, SafedistWarning
 from safedist.trainer import SafeTrainer
@@ -46,6 +47,9 @@ def _failure_shared(recipe: Recipe) -> Iterator[None]:
 
 def train(recipe: Recipe, resume: str | None) -> None:
     trainer, builder = _build(recipe)
+    # Only here: the allocator of a program that imports safedist is its own.
+    if trainer.device.type == "cpu":
+        keep_freed_memory()
     scores = trainer.fit(resume=resume)
     if trainer.rank == 0:
         _predict_samples(trainer, getattr(builder.data, "samples", None))
@@ -77,7 +81,7 @@ def predict(recipe: Recipe, run: Path, checkpoint: str | None, inputs: list[Path
     trainer, _ = _build(recipe, lazy_data=True)
     trainer._load_run(run, checkpoint)
     trainer._predict_into(inputs, out)
-    print(printable(f"The predictions are in {out}"), file=sys.stderr)
+    notices.say(f"The predictions are in {out}")
 
 
 def check(recipe: Recipe, as_json: bool) -> None:

@@ -6,8 +6,10 @@ import traceback
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from safedist._cli.coercion import coerce
 from safedist._cli.references import is_reference
-from safedist._cli.signatures import coerce, locate, signature_of
+from safedist._cli.signatures import signature_of
+from safedist._cli.targets import locate
 from safedist._cli.tree import MISSING, TARGET, Key, dotted, is_node, is_plain, nearest_key, walk
 from safedist._runtime.activity import is_users
 from safedist.errors import SafedistError

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from safedist._cli.nodes import Nodes, require_node, unknown_key
-from safedist._cli.signatures import locate, signature_of
+from safedist._cli.signatures import signature_of
+from safedist._cli.targets import locate
 from safedist._cli.tree import TARGET, Key, dotted, is_node
 from safedist._wording import listing, suggestion
 from safedist.errors import SafedistError

@@ -5,16 +5,15 @@ import re
 from collections.abc import Callable
 from functools import reduce
 from operator import attrgetter, getitem
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 import omegaconf
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from safedist._cli.parsing import parse_yaml
+from safedist._cli.run_section import run_config
 from safedist._cli.tree import Key, dotted, map_leaves, walk
 from safedist._wording import suggestion
-from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 # omegaconf 2.4 gave the function its old name back, and deprecated the other.
@@ -102,23 +101,6 @@ class References:
             raise SafedistError(f"${{steps:{name}}} is not known, since train_loader has no length. {cure}.") from None
         total = per_epoch * config.max_epochs
         return min(total, config.max_steps or total)
-
-
-def run_config(settings: dict[str, Any]) -> TrainerConfig:
-    """The `run` section as a TrainerConfig, whose errors name the keys as a recipe writes them."""
-    hints = get_type_hints(TrainerConfig)
-    # A number in quotes, or from an environment variable, is text.
-    settings = {
-        name: parse_yaml(value, f"run.{name}")
-        if isinstance(value, str) and {hints[name], *get_args(hints[name])} & {int, float, bool}
-        else value
-        for name, value in settings.items()
-    }
-    try:
-        return TrainerConfig(**settings)
-    except SafedistError as error:
-        keys = r"^\w+(?= must| needs)|(?<=Set )\w+|(?<=or )max_epochs"
-        raise SafedistError(re.sub(keys, r"run.\g<0>", str(error))) from None
 
 
 def _at(holder: Any, key: Key) -> Any:

@@ -1,6 +1,5 @@
 """One rank of a launch: runs its job, and ends with a status and at most one report."""
 
-import ctypes
 import gc
 import os
 import pickle
@@ -8,7 +7,6 @@ import runpy
 import signal
 import sys
 import warnings
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -17,11 +15,9 @@ from typing import Any, NamedTuple
 from safedist._runtime import notices
 from safedist._runtime.activity import now
 from safedist._runtime.failures import exit_now, report_error
-from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS, exit_with_parent
-from safedist._wording import printable
+from safedist._runtime.lifetime import die_with_launcher
+from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS
 from safedist.errors import SafedistWarning
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Job(NamedTuple):
@@ -69,9 +65,7 @@ def _show_warnings_plainly() -> None:
         if not issubclass(category, SafedistWarning):
             return standard(message, category, *place, **more)
         # Those of the data and the tasks belong in the report too.
-        notices.unreported.append(printable(str(message)))
-        with suppress(OSError):
-            print(f"SafedistWarning: {notices.unreported[-1]}", file=sys.stderr, flush=True)
+        notices.show_warning(str(message))
 
     warnings.showwarning = show
 
@@ -87,7 +81,5 @@ def exit_on_signals() -> None:
 
 if __name__ == "__main__":
     launcher, job_file = sys.argv[1:]
-    # The kernel ends even a rank that holds the GIL. The thread is for a launcher that has gone already.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    exit_with_parent(int(launcher))
+    die_with_launcher(int(launcher))
     perform(Job(*pickle.loads(Path(job_file).read_bytes())))

@@ -13,7 +13,7 @@ from safedist._data.parts import Part, Place, count_samples
 from safedist._data.streams import ReadyBatchParts, StreamParts
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import gather_numbers
+from safedist._runtime.communication import gather_number
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import streams_preserved
 from safedist.errors import SafedistError
@@ -94,7 +94,7 @@ def measure_parts(batches: Iterable[Any]) -> list[Part]:
     for batch in batches:
         samples = count_samples(batch)
         samples = 1 if samples is None else samples
-        parts.append(Part(batch, samples, sum(size for (size,) in gather_numbers("optimize", samples))))
+        parts.append(Part(batch, samples, sum(gather_number("optimize", samples))))
     return parts
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from safedist._data.indexed import sample_seed, start_samplers
 from safedist._data.parts import Part, Place, count_samples, failed_part, take_samples, with_last_marked
 from safedist._data.workers import StandIn, loader_like
-from safedist._runtime.communication import broadcast_object, gather_numbers
+from safedist._runtime.communication import broadcast_object, gather_number
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import derive_seed, seed_streams
 from safedist.errors import SafedistError
@@ -88,7 +88,7 @@ class StreamParts:
             part = next(parts, Part(None, 0, 0))
             if part.failure:
                 raise SafedistError(part.failure)
-            sizes = [size for (size,) in gather_numbers("the sizes of a sharded stream's parts", part.samples)]
+            sizes = gather_number("the sizes of a sharded stream's parts", part.samples)
             if not any(sizes):
                 return
             if not all(sizes):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from safedist._runtime.signals import shield_loader_worker
+from safedist._runtime.lifetime import shield_loader_worker
 
 
 class StandIn:

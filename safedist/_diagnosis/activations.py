@@ -1,6 +1,6 @@
 """Summaries of what goes into and out of each module, which add up over ranks however the batch was split."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from safedist._diagnosis.probes import modules_that_take_hooks, tensors_in
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.tape import current_tape, is_replaying
 
@@ -25,12 +26,9 @@ class Activations:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for name, module in self._model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(
-                        module.register_forward_pre_hook(partial(self._see_input, name), with_kwargs=True)
-                    )
-                    hooks.enter_context(module.register_forward_hook(partial(self._see_output, name)))
+            for name, module in modules_that_take_hooks(self._model):
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._see_input, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(self._see_output, name)))
             yield
 
     def _see_input(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -45,7 +43,7 @@ class Activations:
             return
         sums = self._sums.setdefault(key, torch.zeros(4, dtype=torch.float64))
         # A scalar is a loss or a statistic of this rank's part, and differs by rights.
-        for tensor in filter(Tensor.dim, _tensors_in(value)):
+        for tensor in filter(Tensor.dim, tensors_in(value)):
             flat = tensor.detach().to_dense().reshape(-1).real.double().nan_to_num(0, 0, 0)
             sums += torch.tensor([len(flat), flat.sum(), flat.abs().sum(), flat @ flat], dtype=torch.float64)
 
@@ -57,14 +55,6 @@ class Activations:
         self._sums = {}
         # Means, not sums: a module that runs after all_gather sees every row on every rank.
         return {key: sums[1:] / sums[0].clamp(min=1) for key, sums in merged.items()}
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
 
 
 def locate(model: nn.Module, one: Summaries, many: Summaries, drew_at_random: bool) -> str | None:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from safedist._diagnosis.probes import modules_that_take_hooks, tensors_in
 from safedist._diagnosis.subtrees import owner_of
 from safedist._gradients.plan import Plan
 from safedist._gradients.rewind import leaving_no_trace, take_gradients
@@ -81,9 +80,8 @@ def _watching(model: nn.Module, symptoms: _Symptoms) -> Iterator[None]:
             symptoms.first_gradient = owner_of(name)
 
     with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(partial(see_output, name)))
+        for name, module in modules_that_take_hooks(model):
+            hooks.enter_context(module.register_forward_hook(partial(see_output, name)))
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 hooks.enter_context(parameter.register_hook(partial(see_gradient, name)))
@@ -91,4 +89,4 @@ def _watching(model: nn.Module, symptoms: _Symptoms) -> Iterator[None]:
 
 
 def _is_finite(value: Any) -> bool:
-    return all(leaf.to_dense().isfinite().all() for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+    return all(tensor.to_dense().isfinite().all() for tensor in tensors_in(value))

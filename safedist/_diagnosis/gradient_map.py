@@ -14,6 +14,8 @@ from safedist.errors import SafedistError
 
 _CELLS = {Reach.NONE: "none", Reach.ZERO: "zero", Reach.REACHED: "reached", Reach.NON_FINITE: "non-finite"}
 _MOST_ROWS_FOR_A_CHILD = 8
+_Subtree = tuple[str, list[str], tuple[str, ...]]
+"""Its path, its parameters, and its cell for each term."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def _rows(model: nn.Module, observation: Observation) -> list[dict[str, Any]]:
             reach = Reach.REACHED if reach == Reach.ZERO and owner_of(name) in moved else reach
             column[name] = _CELLS[reach] if value.requires_grad or name in observation.trained else "frozen"
         columns.append(column)
-    children: dict[str, list[tuple[str, list[str], tuple[str, ...]]]] = {}
+    children: dict[str, list[_Subtree]] = {}
     for subtree in uniform_subtrees({name: tuple(column[name] for column in columns) for name in parameters}):
         children.setdefault(subtree[0].partition(".")[0], []).append(subtree)
     return [
@@ -80,9 +82,7 @@ def _rows(model: nn.Module, observation: Observation) -> list[dict[str, Any]]:
     ]
 
 
-def _merge_alike(
-    subtrees: list[tuple[str, list[str], tuple[str, ...]]],
-) -> list[tuple[str, list[str], tuple[str, ...]]]:
+def _merge_alike(subtrees: list[_Subtree]) -> list[_Subtree]:
     """One row for each kind, where kinds alternate, as frozen norms do all through a backbone."""
     kinds: dict[tuple[str, ...], list[tuple[str, list[str]]]] = {}
     for path, names, cells in subtrees:

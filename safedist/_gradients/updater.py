@@ -15,6 +15,7 @@ from safedist._gradients.optimizers import Optimizers
 from safedist._gradients.plan import Plan
 from safedist._gradients.reducer import LocalReducer, Reducer
 from safedist._gradients.rewind import Rewind, gradients_set_aside, take_gradients, uncompiled
+from safedist._gradients.strangers import refuse_strangers
 from safedist._gradients.weighting import Weighting
 from safedist._gradients.window import Window
 from safedist._runtime import world
@@ -97,7 +98,7 @@ class Updater:
         state = [(id(parameter), parameter.dtype) for parameter in trainable], list(map(id, inventory.parameters))
         if state == self._built_for:
             return
-        self._optimizers.refuse_strangers(self._model)
+        refuse_strangers(self._optimizers, self._model)
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
         # A rank that froze a parameter alone waits here, and the watchdog's report gives this phase.
         with phase("with a new set of trained parameters (frozen, unfrozen or added)"):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from safedist._runtime import notices
 from safedist._wording import printable
 
 _SECONDS_BETWEEN_FRAMES = 0.2
@@ -62,12 +63,11 @@ class Terminal:
                 self.say(f"{place}  {_summary(group)}")
 
     def say(self, text: str) -> None:
-        # A closed pipe or a full disk behind stderr must not end the training.
+        if self._bar is None:
+            notices.say(text)
+            return
         with suppress(OSError):
-            if self._bar:
-                self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
-            else:
-                print(printable(text), file=sys.stderr, flush=True)
+            self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def close(self) -> None:
         if bar := self._bar:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
-from safedist._runtime.communication import gather_numbers, gather_objects, tag_of
+from safedist._runtime.communication import gather_objects, is_equal_everywhere, tag_of
 from safedist._wording import by_ranks
 from safedist.errors import SafedistError
 
@@ -11,7 +11,7 @@ _MOST_LINES = 6
 
 def require_agreement(subject: str, facts: Mapping[str, Hashable], cure: str) -> None:
     """Raises on every rank, with the facts that differ. The facts travel only then."""
-    if len({digest for (digest,) in gather_numbers(subject, tag_of(repr(sorted(facts.items()))))}) == 1:
+    if is_equal_everywhere(subject, tag_of(repr(sorted(facts.items())))):
         return
     views = gather_objects(subject, dict(facts))
     lines = []

@@ -1,9 +1,6 @@
 """Every collective that safedist issues goes through here, where the watchdog can see it."""
 
-import io
 import os
-import pickle
-import textwrap
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -15,9 +12,10 @@ import torch.distributed as dist
 from safedist._runtime import world
 from safedist._runtime.activity import now, users_frames
 from safedist._runtime.failures import PeerLostError, is_lost_connection
+from safedist._runtime.packing import pack, unpack
 from safedist._runtime.randomness import CPU
 from safedist._runtime.world import Purpose
-from safedist._wording import by_ranks
+from safedist._wording import table_by_ranks
 from safedist.errors import SafedistError
 
 Value = TypeVar("Value")
@@ -99,9 +97,8 @@ def gather_numbers(label: str, *numbers: int) -> list[list[int]]:
 
 def raise_out_of_step(label: str) -> NoReturn:
     places = gather_objects("a report", f"{label}, {now.describe()}\n{users_frames()}".rstrip())
-    table = "\n".join(textwrap.indent(f"{ranks}: {place}", "  ") for ranks, place in by_ranks(places))
     raise SafedistError(
-        f"the ranks have reached different collectives.\n{table}\n"
+        f"the ranks have reached different collectives.\n{table_by_ranks(places)}\n"
         "Every rank must call evaluate, all_gather, all_sum and each batch-norm layer in the same order, with the same "
         "row shape and dtype. Call them outside the branch, with no rows if need be, or set batch_norm='local'."
     )
@@ -115,24 +112,32 @@ def any_rank(label: str, *flags: bool) -> list[bool]:
     return [any(column) for column in zip(*gather_numbers(label, *flags), strict=True)]
 
 
+def gather_number(label: str, number: int) -> list[int]:
+    return [theirs for (theirs,) in gather_numbers(label, number)]
+
+
+def is_equal_everywhere(label: str, number: int) -> bool:
+    return len(set(gather_number(label, number))) == 1
+
+
 def gather_objects(label: str, value: Value) -> list[Value]:
     """Each rank's value. Tensors inside arrive on the CPU."""
     if world.size() == 1:
         return [value]
-    packed = _pack(value)
-    lengths = [length for (length,) in gather_numbers(label, len(packed))]
+    packed = pack(value)
+    lengths = gather_number(label, len(packed))
     padded = torch.nn.functional.pad(packed, (0, max(lengths) - len(packed)))
-    return [_unpack(row[:length]) for row, length in zip(gather_stacked(padded, "control"), lengths, strict=True)]
+    return [unpack(row[:length]) for row, length in zip(gather_stacked(padded, "control"), lengths, strict=True)]
 
 
 def broadcast_object(label: str, value: Any, source: int = 0) -> Any:
     if world.size() == 1:
         return value
-    packed = _pack(value if world.rank() == source else None)
-    (length,) = gather_numbers(label, len(packed))[source]
+    packed = pack(value if world.rank() == source else None)
+    length = gather_number(label, len(packed))[source]
     received = packed if world.rank() == source else packed.new_empty(length)
     broadcast_in_place(received, source, "control")
-    return value if world.rank() == source else _unpack(received)
+    return value if world.rank() == source else unpack(received)
 
 
 def on_rank(label: str, action: Callable[[], Value], source: int = 0) -> Value:
@@ -169,26 +174,3 @@ def copy_from_first_rank(tensors: Sequence[torch.Tensor], device: torch.device) 
         broadcast_in_place(dense.reshape(-1).view(torch.uint8), 0, "gradients")
         if world.rank() != 0 and not torch.equal(dense, tensor.to(device)):
             tensor.detach().copy_(dense)
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return NotImplemented
-        # A tensor's own pickle holds the whole storage behind a view, and names the sender's GPU.
-        dense = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-        return _rebuild_tensor, (dense.reshape(-1).view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
-
-
-def _rebuild_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(raw).view(dtype).reshape(shape) if raw.size else torch.empty(shape, dtype=dtype)
-
-
-def _pack(value: Any) -> torch.Tensor:
-    stream = io.BytesIO()
-    _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
-    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
-
-
-def _unpack(packed: torch.Tensor) -> Any:
-    return pickle.loads(packed.numpy().data)

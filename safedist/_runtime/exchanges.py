@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from safedist._runtime import world
-from safedist._runtime.communication import gather_numbers, gather_stacked, raise_out_of_step, sum_in_place, tag_of
+from safedist._runtime.communication import (
+    gather_number,
+    gather_numbers,
+    gather_stacked,
+    raise_out_of_step,
+    sum_in_place,
+    tag_of,
+)
 from safedist._runtime.tape import Tape, current_tape, is_replaying
 from safedist.errors import SafedistError
 
@@ -37,10 +44,10 @@ def sum_during_backward(x: Tensor, tape: Tape) -> Tensor:
 
 
 def _sum(x: Tensor, tape: Tape) -> _Outcome:
-    wanted = gather_numbers(f"all_sum of {x.dtype} {list(x.shape)}", x.requires_grad)
+    wanted = gather_number(f"all_sum of {x.dtype} {list(x.shape)}", x.requires_grad)
     total = x.detach().to(torch.int64 if x.dtype == torch.bool else x.dtype, copy=True).contiguous()
     sum_in_place(total.zero_() if tape.is_placeholder else total, "graph")
-    return _Outcome(total, None, any(flag for (flag,) in wanted))
+    return _Outcome(total, None, any(wanted))
 
 
 def _gather(x: Tensor, tape: Tape) -> _Outcome:

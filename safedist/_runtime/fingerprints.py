@@ -1,6 +1,7 @@
 """Short numbers that tell whether two ranks hold the same values."""
 
 import zlib
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -35,6 +36,9 @@ def fingerprint(value: Any) -> int:
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
             leaf = int(tensor_fingerprint(leaf))
+        elif isinstance(leaf, Mapping):
+            # torch's pytrees open only the mappings that they know, and a tokenizer's output is not one.
+            leaf = fingerprint(dict(leaf))
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
             digest = zlib.crc32(leaf.tobytes(), digest)
         elif isinstance(leaf, int | float | str | bytes):

@@ -3,11 +3,8 @@
 It talks through the rendezvous store, never a process group, so it works while the main thread is stuck in one.
 """
 
-import json
 import os
-import socket
 import sys
-import textwrap
 import threading
 import time
 from contextlib import suppress
@@ -20,7 +17,8 @@ import torch.distributed as dist
 
 from safedist._runtime import failures, notices
 from safedist._runtime.activity import now, users_frames
-from safedist._wording import by_ranks, name_ranks, printable
+from safedist._runtime.neighbours import Neighbours
+from safedist._wording import name_ranks, table_by_ranks
 
 _TICK = 0.25
 _SECONDS_TO_ANSWER = 2.0
@@ -46,9 +44,8 @@ class Watchdog:
         self._warned = False
         self._answered = 0
         self._first_claim: str | None = None
-        self._neighbours: dict[int, psutil.Process] | None = None
+        self._neighbours = Neighbours(self._store, rank, size)
         self._stopping = threading.Event()
-        self._store.set(f"process/{rank}", json.dumps([_pid_namespace(), os.getpid()]))
         failures.claim_first = self._claim_first
         # The clock has a thread of its own, because a store on a lost machine blocks its callers.
         self._threads = [
@@ -144,20 +141,18 @@ class Watchdog:
     def _warn(self) -> None:
         self._warned = True
         if self._store.add(f"warning/{time.time() // self._seconds_to_warn}", 1) == 1:
-            message = (
+            notices.show_warning(
                 f"rank {self._rank} has waited {self._waited:.0f} s for the others. The job ends after "
-                f"{self.timeout_seconds:g} s.\n{_table(self._call_the_roll())}"
+                f"{self.timeout_seconds:g} s.\n{table_by_ranks(self._call_the_roll())}"
             )
-            notices.unreported.append(printable(message))
-            print(f"SafedistWarning: {printable(message)}", file=sys.stderr, flush=True)
 
     def _report_hang(self) -> None:
         if self._store.add("reporters", 1) == 1:
             places = self._call_the_roll()
-            self._announce(f"{self._headline()}\n{_table(places)}\n{_CURE}")
+            self._announce(f"{self._headline()}\n{table_by_ranks(places)}\n{_CURE}")
 
     def _look_for_the_dead(self) -> None:
-        dead = [rank for rank, process in self._find_neighbours().items() if not _is_alive(process)]
+        dead = self._neighbours.dead()
         # A rank may exit just after the trainer's last collective, while this one is on its way out too.
         if dead and not self._stopping.wait(_SECONDS_TO_EXIT) and now.phase and not self._store.check(["failure"]):
             self._announce(
@@ -165,17 +160,6 @@ class Watchdog:
                 f"it left early. Rank {self._rank} is {self._place()}",
                 is_cause=False,
             )
-
-    def _find_neighbours(self) -> dict[int, psutil.Process]:
-        """The processes of the other ranks on this machine."""
-        keys = [f"process/{rank}" for rank in range(self._size)]
-        if self._neighbours is None and self._store.check(keys):
-            self._neighbours = {}
-            for rank, (namespace, pid) in enumerate(map(json.loads, self._store.multi_get(keys))):
-                if rank != self._rank and namespace == _pid_namespace():
-                    with suppress(psutil.Error):
-                        self._neighbours[rank] = psutil.Process(pid)
-        return self._neighbours or {}
 
     def _claim_first(self, claim: str) -> str:
         with suppress(dist.DistError):
@@ -199,7 +183,7 @@ class Watchdog:
         self._store.set(f"leaving/{self._rank}", "")
         time.sleep(_SECONDS_TO_EXIT)
         with suppress(dist.DistError):
-            for rank, process in self._find_neighbours().items():
+            for rank, process in self._neighbours.processes().items():
                 # A stopped or wedged rank cannot act on SIGTERM, and torchrun would give it 30 s.
                 if not self._store.check([f"leaving/{rank}"]):
                     with suppress(psutil.Error):
@@ -210,20 +194,3 @@ class Watchdog:
     def _end(self, report: str) -> NoReturn:
         failures.deliver(report, is_cause=False)
         failures.exit_now(1)
-
-
-def _table(places: list[str]) -> str:
-    return "\n".join(textwrap.indent(f"{ranks}: {place}", "  ") for ranks, place in by_ranks(places))
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def _pid_namespace() -> str:
-    """Equal for two ranks only if a process id means the same to both."""
-    link = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {psutil.boot_time():.0f} {os.readlink(link) if link.is_symlink() else ''}"

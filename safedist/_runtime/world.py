@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from safedist._runtime.activity import now
 from safedist._runtime.failures import report_uncaught_errors
+from safedist._runtime.lifetime import exit_with_parent
 from safedist._runtime.rendezvous import adopt_slurm_environment, meet
-from safedist._runtime.signals import exit_with_parent
+from safedist._runtime.tuning import new_threads_wait_their_turn
 from safedist._runtime.watchdog import Watchdog
 from safedist.errors import SafedistError
 
@@ -118,7 +119,8 @@ def own_group(purpose: Purpose, device: torch.device) -> dist.ProcessGroup:
     groups = _current().groups
     if (purpose, device.type) not in groups:
         backend = "nccl" if device.type == "cuda" and "nccl" in dist.get_backend_config() else "gloo"
-        groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
+        with new_threads_wait_their_turn() if backend == "gloo" else nullcontext():
+            groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
     return groups[purpose, device.type]
 
 

@@ -1,9 +1,12 @@
 """Weights that drift apart, and a loss that stays non-finite."""
 
+from collections import UserDict
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.training.cases import Case, error_of, fit, layers
 
@@ -59,3 +62,18 @@ def test_divergence_names_the_term_the_rank_and_the_module(ranks, fault, words):
 def test_skips_that_are_not_in_a_row_do_not_end_the_run(pools):
     state, _ = pools[2].run(fit, Diverging(fault="loss", max_skipped_steps=3, bad_steps=(2, 3, 5, 6, 8, 9)))[0]
     assert state["norm.num_batches_tracked"] == 20 - 6
+
+
+class BadBatches(Case):
+    kind = dict
+
+    def loader(self):
+        return DataLoader(self.dataset(), 7, collate_fn=lambda samples: self.kind(x=samples[0][0][None] / 0))
+
+    def loss(self, model, batch, step):
+        return model(batch["x"]).mean()
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_a_batch_that_is_not_finite_is_named_in_any_mapping(pools, kind):
+    assert "the batch itself holds NaN or infinity" in error_of(pools[2], BadBatches(kind=kind, max_skipped_steps=2))

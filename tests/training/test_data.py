@@ -1,6 +1,7 @@
 """Batch i holds the same samples, augmented alike, at any number of ranks and workers."""
 
 import random
+from collections import UserDict
 from typing import NamedTuple
 
 import numpy as np
@@ -216,6 +217,21 @@ def test_each_rank_has_its_own_random_stream_which_loading_leaves_alone(pools):
     first, second = pools[2].run(draws_between_steps, True)
     assert [first, second] == pools[2].run(draws_between_steps, False)
     assert len({draw for draws in (*first.values(), *second.values()) for draw in draws}) == 2 * 8 * 3
+
+
+class OwnBatches(Case):
+    kind = dict
+
+    def loader(self):
+        return [self.kind(x=rows(6, seed=dist.get_rank()).tensors[0])]
+
+    def loss(self, model, batch, step):
+        return model(batch["x"]).mean()
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_ready_made_batches_that_differ_between_ranks_are_named_in_any_mapping(pools, kind):
+    assert "the ranks disagree on which samples the global batch holds" in error_of(pools[2], OwnBatches(kind=kind))
 
 
 class Faulty(Case):

@@ -1,0 +1,18 @@
+"""Replacing a file so that a reader sees the old one or the new one, never a part."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+UNFINISHED = ".writing-"
+
+
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the file's place unless there is an error."""
+    draft = path.with_name(f"{UNFINISHED}{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
