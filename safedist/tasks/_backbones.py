@@ -9,6 +9,7 @@ from safedist import SafedistError
 
 
 def create_backbone(name: str, pretrained: bool, **options: Any) -> Any:
+    """A module whose attributes, such as `feature_info`, depend on the model and are unknown to type checkers."""
     # timm.is_model ignores the tag of the weights, after the dot.
     names = {*timm.list_models(), *timm.list_models(include_tags=True)}
     if name not in names:

@@ -57,6 +57,7 @@ def image_size(path: Path) -> tuple[int, int]:
 def read_raw(path: Path) -> Image.Image:
     """The upright image in its own mode: for depth and label maps, whose values must not change."""
     with _opened(path) as image:
+        # Not ImageOps.exif_transpose, which also heeds tags that `image_size` cannot see without decoding.
         turn = _TO_UPRIGHT.get(_orientation(image))
         return image.copy() if turn is None else image.transpose(turn)
 

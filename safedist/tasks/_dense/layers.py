@@ -23,7 +23,7 @@ def conv_norm(
 def create_encoder(name: str, pretrained: bool) -> tuple[nn.Module, list[int]]:
     """A timm backbone that gives feature maps from fine to coarse, and the widths of those from stride 4 on."""
     encoder = create_backbone(name, pretrained, features_only=True)
-    stages = getattr(encoder, "feature_info")  # noqa: B009 (a Module's attributes are typed as tensors)
+    stages = encoder.feature_info
     if len(set(stages.reduction())) < 3 or getattr(encoder, "output_fmt", "NCHW") != "NCHW":
         raise SafedistError(
             f"model.backbone: {name} does not give a channels-first feature pyramid. "

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from safedist.tasks._dense.pairs import Pair
 from safedist.tasks._dense.transforms import Augmentation, Size, network_input
+from safedist.tasks._loaders import training_loader, validation_loader
 
 Reader = Callable[[Pair], tuple[Image.Image, Tensor]]
 
@@ -35,20 +35,11 @@ def _with_whole_map(size: Size | None, image: Image.Image, target: Tensor) -> tu
 def train_loader(pairs: list[Pair], read: Reader, augment: Augmentation, batch_size: int, workers: int) -> DataLoader:
     """Batches of stacked images and stacked maps."""
     read(pairs[0])  # A wrong kind of file should fail now, before a model is built.
-    return DataLoader(
-        _Pairs(pairs, read, augment),
-        batch_size,
-        shuffle=True,
-        # A last batch of one or two images would give batch norm poor statistics.
-        drop_last=len(pairs) >= batch_size,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        pin_memory=torch.cuda.is_available(),
-    )
+    return training_loader(_Pairs(pairs, read, augment), batch_size, workers)
 
 
 def val_loader(pairs: list[Pair], read: Reader, size: Size | None, batch_size: int, workers: int) -> DataLoader:
     """Batches that are lists of (image, map): each map is scored at its own size, so they cannot be stacked."""
     read(pairs[0])  # Or it would fail only after the first epoch.
     dataset = _Pairs(pairs, read, partial(_with_whole_map, size))
-    return DataLoader(dataset, batch_size, collate_fn=list, num_workers=workers)
+    return validation_loader(dataset, batch_size, workers, collate_fn=list)

@@ -1,12 +1,10 @@
 """The usual depth scores, taken on each image and then averaged."""
 
-import warnings
-
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from safedist.errors import SafedistWarning
+from safedist.tasks._warnings import warn
 
 _KEYS = ("abs_rel", "sq_rel", "rmse", "rmse_log", "log10", "silog", "d1", "d2", "d3")
 
@@ -35,11 +33,9 @@ class DepthScores(Metric):
     def compute(self) -> dict[str, Tensor]:
         if not self.images:
             # Zeros would read as a perfect result.
-            warnings.warn(
+            warn(
                 "no validation image has a valid depth, so there are no scores. "
-                "Check data.depth_scale, data.min_depth, data.max_depth and data.eval_crop.",
-                SafedistWarning,
-                stacklevel=2,
+                "Check data.depth_scale, data.min_depth, data.max_depth and data.eval_crop."
             )
             return {}
         return dict(zip(_KEYS, self.totals / self.images, strict=True))

@@ -7,17 +7,9 @@ from typing import Any
 
 from safedist import SafedistError
 from safedist.tasks._files import read_text
+from safedist.tasks._warnings import warn_about
 from safedist.tasks.detection.inventory import Inventory, words
-from safedist.tasks.detection.records import (
-    Box,
-    Record,
-    Splits,
-    checked_size,
-    class_name,
-    make_record,
-    numbers,
-    warn_about,
-)
+from safedist.tasks.detection.records import Box, Record, Splits, checked_size, class_name, make_record, numbers
 from safedist.tasks.detection.splitting import SplitRule
 
 # COCO's own download holds these beside the boxes.

@@ -9,10 +9,11 @@ import torch
 from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from safedist.tasks._files import data_root
 from safedist.tasks._images import read_rgb
+from safedist.tasks._loaders import training_loader, validation_loader
 from safedist.tasks.detection.canvas import Placement
 from safedist.tasks.detection.inventory import Inventory
 from safedist.tasks.detection.layouts import Layout, read_splits
@@ -88,10 +89,8 @@ class DetectionData:
             splits.train, self.class_names, partial(Placement.drawn, canvas=canvas, zoom=zoom, flip=flip), True
         )
         val = dataset(splits.val, self.class_names, partial(Placement.fitted, canvas=canvas), False)
-        loader = partial(DataLoader, num_workers=workers, collate_fn=collate, pin_memory=torch.cuda.is_available())
-        # Batch norm learns little from a last batch of one or two images.
-        self.train_loader = loader(train, batch_size, shuffle=True, drop_last=len(train) >= batch_size)
-        self.val_loader = loader(val, val_batch_size)
+        self.train_loader = training_loader(train, batch_size, workers, collate_fn=collate)
+        self.val_loader = validation_loader(val, val_batch_size, workers, collate_fn=collate)
 
     def _read(self, root: Path, layout: Layout, rule: SplitRule) -> tuple[Splits, Callable[..., LabelledImages]]:
         return read_splits(Inventory(root), layout, rule), LabelledImages

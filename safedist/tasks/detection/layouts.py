@@ -3,9 +3,10 @@
 from typing import Literal
 
 from safedist import SafedistError
+from safedist.tasks._warnings import warn_about
 from safedist.tasks.detection import coco, voc, yolo
 from safedist.tasks.detection.inventory import Inventory
-from safedist.tasks.detection.records import Splits, warn_about
+from safedist.tasks.detection.records import Splits
 from safedist.tasks.detection.splitting import SplitRule
 
 Layout = Literal["auto", "coco", "voc", "yolo"]

@@ -2,7 +2,6 @@
 
 import math
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safedist import SafedistError
-from safedist.errors import SafedistWarning
 from safedist.tasks._images import image_size
 
 
@@ -87,10 +85,3 @@ def make_record(image: Path, size: tuple[int, int], boxes: Iterable[Box], droppe
         np.array([box.label for box in kept], dtype=np.int64),
         np.array([box.crowd for box in kept], dtype=bool),
     )
-
-
-def warn_about(what: str, places: Sequence[object], shown: int = 10) -> None:
-    """One warning for all the places, or none if there are none."""
-    if places:
-        rest = f"; and {len(places) - shown} more" if len(places) > shown else ""
-        warnings.warn(f"{what}: {'; '.join(map(str, places[:shown]))}{rest}.", SafedistWarning, stacklevel=2)

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from safedist import SafedistError
 from safedist.tasks._files import read_lines
+from safedist.tasks._warnings import warn_about
 from safedist.tasks.detection.inventory import Inventory, split_kinds, words
-from safedist.tasks.detection.records import warn_about
 
 T = TypeVar("T")
 

@@ -5,17 +5,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from safedist import SafedistError
+from safedist.tasks._warnings import warn_about
 from safedist.tasks.detection.inventory import Inventory
-from safedist.tasks.detection.records import (
-    Box,
-    Record,
-    Splits,
-    checked_size,
-    class_name,
-    make_record,
-    numbers,
-    warn_about,
-)
+from safedist.tasks.detection.records import Box, Record, Splits, checked_size, class_name, make_record, numbers
 from safedist.tasks.detection.splitting import SplitRule, split_images
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

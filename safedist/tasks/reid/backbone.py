@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from timm.models import load_state_dict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -50,7 +50,7 @@ class NonLocal(nn.Module):
 
 def build_backbone(name: str, pretrained: bool | str, last_stride: int, ibn: bool, non_local: bool) -> Any:
     """A module that maps images to a list that holds one feature map."""
-    backbone: Any = create_backbone(name, pretrained is True, features_only=True, out_indices=(-1,))
+    backbone = create_backbone(name, pretrained is True, features_only=True, out_indices=(-1,))
     if (last_stride == 1 or ibn or non_local) and not hasattr(backbone, "layer4"):
         raise SafedistError(
             f"model.backbone: {name} is not a ResNet. Set model.last_stride=2 model.ibn=false model.non_local=false."
@@ -91,8 +91,7 @@ def _load_weights(backbone: nn.Module, path: Path) -> None:
     if not path.is_file():
         raise SafedistError(f"model.pretrained: there is no file {path}. Give true, false or a file of weights.")
     try:
-        saved: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        weights = {key.removeprefix("module."): value for key, value in saved.get("state_dict", saved).items()}
+        weights = load_state_dict(str(path), use_ema=False, weights_only=True)
     except (OSError, EOFError, RuntimeError, LookupError, AttributeError, pickle.UnpicklingError, SafetensorError):
         raise SafedistError(
             f"model.pretrained: {path} is not a state dict saved by safetensors or torch.save. Fetch or save it again."

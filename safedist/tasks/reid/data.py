@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 from torchvision.transforms import InterpolationMode, v2
 
 from safedist import SafedistError
 from safedist.tasks._files import data_root
 from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD, read_rgb
+from safedist.tasks._loaders import training_loader, validation_loader
 from safedist.tasks.reid.layouts import Shot, Splits, read_splits
 from safedist.tasks.reid.sampler import IdentityBatches
 
@@ -94,9 +95,9 @@ class ReidData:
         batches = IdentityBatches(
             [shot.identity for shot in train], batch_size // images_per_identity, images_per_identity
         )
-        self.train_loader = DataLoader(Shots(train, augmented), batch_sampler=batches, num_workers=workers)
+        self.train_loader = training_loader(Shots(train, augmented), batch_size, workers, batch_sampler=batches)
         val_set = Shots(splits.query + splits.gallery, image_transform(size), len(splits.query))
-        self.val_loader = DataLoader(val_set, val_batch_size, num_workers=workers)
+        self.val_loader = validation_loader(val_set, val_batch_size, workers)
 
 
 def _check_usable(splits: Splits, root: Path) -> None:

@@ -21,10 +21,18 @@ def unit_length(embeddings: Tensor) -> Tensor:
 
 
 def similarity_rows(queries: Tensor, gallery: Tensor) -> Iterator[np.ndarray]:
-    """Each query's dot products with the gallery."""
-    for block in queries.split(max(_SIMILARITIES_AT_ONCE // len(gallery), 1)):
-        # On AMD processors NumPy's matrix product takes little more than half the time of torch's.
-        yield from block.numpy() @ gallery.numpy().T if gallery.is_cpu else (block @ gallery.T).cpu().numpy()
+    """Each query's dot products with the gallery. A row is valid only until the next is taken."""
+    blocks = queries.split(max(_SIMILARITIES_AT_ONCE // len(gallery), 1))
+    # One buffer serves every block, since fresh pages are slow to touch. NumPy asks for huge ones.
+    buffer = torch.from_numpy(np.empty((len(blocks[0]), len(gallery)), gallery[:0].cpu().numpy().dtype))
+    for block in blocks:
+        rows = buffer[: len(block)]
+        if gallery.is_cpu:
+            # On AMD processors NumPy's matrix product takes little more than half the time of torch's.
+            np.matmul(block.numpy(), gallery.numpy().T, out=rows.numpy())
+        else:
+            rows.copy_(block @ gallery.T)
+        yield from rows.numpy()
 
 
 def match_ranks(similarity: np.ndarray, matches: np.ndarray) -> np.ndarray:

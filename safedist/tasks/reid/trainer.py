@@ -1,6 +1,5 @@
 """Training with an identity loss and a triplet loss."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -12,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from safedist import SafedistError, SafeTrainer
-from safedist.errors import SafedistWarning
 from safedist.tasks._files import input_images
 from safedist.tasks._images import read_rgb
+from safedist.tasks._warnings import warn
 from safedist.tasks.reid.data import Share, Shots, image_transform
 from safedist.tasks.reid.losses import batch_hard_triplet
 from safedist.tasks.reid.metrics import unit_length
@@ -80,8 +79,7 @@ class ReidTrainer(SafeTrainer):
         try:
             dataset = getattr(self.val_loader, "dataset", None)
         except SafedistError as error:
-            message = f"the inputs are matched with each other, since the run's gallery cannot be read: {error}"
-            warnings.warn(message, SafedistWarning, stacklevel=1)
+            warn(f"the inputs are matched with each other, since the run's gallery cannot be read: {error}")
             return None
         return dataset if isinstance(dataset, Shots) else None
 

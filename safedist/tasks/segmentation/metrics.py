@@ -1,13 +1,12 @@
 """Intersection over union and pixel accuracy, from one confusion matrix of the whole set."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from safedist.errors import SafedistWarning
+from safedist.tasks._warnings import warn
 from safedist.tasks.segmentation.labels import IGNORED
 
 
@@ -30,8 +29,7 @@ class SegmentationScores(Metric):
 
     def compute(self) -> dict[str, Tensor]:
         if not self.confusion.any():
-            message = "every validation pixel is ignored, so there are no scores. Check data.ignore_index."
-            warnings.warn(message, SafedistWarning, stacklevel=2)
+            warn("every validation pixel is ignored, so there are no scores. Check data.ignore_index.")
             return {}
         right = self.confusion.diagonal().double()
         unions = self.confusion.sum(0) + self.confusion.sum(1) - right

@@ -1,0 +1,22 @@
+"""The loader settings that every task shares."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+
+def training_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> DataLoader:
+    """Shuffled, unless the options hold a `batch_sampler`."""
+    if "batch_sampler" not in options:
+        # A last batch of one or two images would give batch norm poor statistics.
+        options |= {"batch_size": batch_size, "shuffle": True, "drop_last": len(dataset) >= batch_size}
+    return _loader(dataset, workers, persistent_workers=workers > 0, **options)
+
+
+def validation_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> DataLoader:
+    return _loader(dataset, workers, batch_size=batch_size, **options)
+
+
+def _loader(dataset: Any, workers: int, **options: Any) -> DataLoader:
+    return DataLoader(dataset, num_workers=workers, pin_memory=torch.cuda.is_available(), **options)
