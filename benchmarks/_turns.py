@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import socket
 import statistics
 import tempfile
@@ -85,11 +86,13 @@ def take_turns(
     """The seconds of each step, on the slowest rank."""
     jobs = {name: Job(job, ranks) for name, job in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    shuffler = random.Random(0)
     try:
         for job in jobs.values():
             job.receive()
-        for step in range(warm_up + steps):
-            for name in list(jobs)[:: 1 if step % 2 else -1]:
+        for _ in range(warm_up + steps):
+            # In a fixed order, the first and the last would follow themselves, and find their caches warm.
+            for name in shuffler.sample(list(jobs), len(jobs)):
                 seconds[name].append(jobs[name].step())
     finally:
         for job in jobs.values():

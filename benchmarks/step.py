@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import os
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,8 +18,10 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from safedist import SafeTrainer, TrainerConfig
+from safedist._runtime.tuning import keep_freed_memory
 
 ENDLESS = 10**6
+BASELINE, DEFAULTS = "hand-written DDP", "the same, all defaults"
 
 
 @dataclass
@@ -116,24 +120,49 @@ def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool
     Trainer(model, work.optimizer(model, fused=tuned or None), loader, config).fit()
 
 
-def compare(work: Work, steps: int, only: list[str] | None) -> None:
+def keeping_memory(job: Callable[..., None], work: Work, turn: Turn, **options: Any) -> None:
+    """As a recipe runs. Every contender gets this, so that the allocator cannot hide the cost of the guards."""
+    keep_freed_memory()
+    job(work, turn, **options)
+
+
+def contenders_for(work: Work) -> dict[str, Callable[[Turn], None]]:
+    ours = partial(keeping_memory, with_safedist, work)
     contenders = {
-        "hand-written DDP": hand_written,
-        "hand-written DDP again": hand_written,
-        "accelerate": with_accelerate,
-        "Lightning": with_lightning,
-        "safedist": with_safedist,
-        "safedist, tuned": partial(with_safedist, tuned=True),
+        BASELINE: partial(keeping_memory, hand_written, work),
+        "the same again": partial(keeping_memory, hand_written, work),
+        "accelerate": partial(keeping_memory, with_accelerate, work),
+        "Lightning": partial(keeping_memory, with_lightning, work),
+        "safedist": ours,
+        DEFAULTS: partial(hand_written, work),
+        "safedist, tuned": partial(ours, tuned=True),
     }
     if work.name == "resnet18":
-        contenders["safedist, sync"] = partial(with_safedist, batch_norm="sync")
-        contenders["safedist, sync, tuned"] = partial(with_safedist, batch_norm="sync", tuned=True)
-    chosen = {name: job for name, job in contenders.items() if not only or name in (*only, "hand-written DDP")}
-    seconds = take_turns({name: partial(job, work) for name, job in chosen.items()}, work.ranks, steps)
-    print(f"{work.name}, batch {work.batch_size}, {work.ranks} ranks on {work.device}: median (quartiles) of {steps}")
-    for name, values in seconds.items():
-        ratios = [ours / theirs for ours, theirs in zip(values, seconds["hand-written DDP"], strict=True)]
-        print(f"  {name:24}{with_spread([1e3 * value for value in values], '.1f'):28} ms  {with_spread(ratios, '.3f')}")
+        contenders["safedist, sync"] = partial(ours, batch_norm="sync")
+        contenders["safedist, sync, tuned"] = partial(ours, batch_norm="sync", tuned=True)
+    return contenders
+
+
+def print_ratios(rounds: list[dict[str, list[float]]], names: list[str], baseline: str) -> None:
+    print(f"  over {baseline}: median (quartiles), and the medians of the rounds")
+    for name in names:
+        ratios = [[ours / theirs for ours, theirs in zip(own[name], own[baseline], strict=True)] for own in rounds]
+        medians = " ".join(f"{median:.3f}" for median in sorted(map(statistics.median, ratios)))
+        print(f"    {name:24}{with_spread(list(itertools.chain(*ratios)), '.3f')}  {medians}", flush=True)
+
+
+def compare(work: Work, steps: int, round_count: int, only: list[str] | None) -> None:
+    chosen = {name: job for name, job in contenders_for(work).items() if not only or name in (*only, BASELINE)}
+    # Each round has new processes, since one can be a few percent faster than its twin for all its life.
+    rounds = [take_turns(chosen, work.ranks, steps) for _ in range(round_count)]
+    print(f"{work.name}, batch {work.batch_size}, {work.ranks} ranks on {work.device}, {round_count} x {steps} steps")
+    for name in chosen:
+        print(f"  {name:26}{with_spread([1e3 * seconds for own in rounds for seconds in own[name]], '.1f')} ms")
+    tuned = [name for name in chosen if name.endswith("tuned")]
+    beside = {BASELINE: list(chosen)[1:], DEFAULTS: tuned, "accelerate": ["safedist"], "Lightning": ["safedist"]}
+    for baseline, names in beside.items():
+        if names and {baseline, *names} <= chosen.keys():
+            print_ratios(rounds, names, baseline)
 
 
 if __name__ == "__main__":
@@ -141,11 +170,11 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--model", choices=["mlp", "resnet18"])
-    parser.add_argument("--steps", type=int)
+    parser.add_argument("--steps", type=int, help="in each round")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", help="contenders to run beside hand-written DDP")
     options = parser.parse_args()
-    # Left alone, glibc returns freed memory in some processes and not in others, which moves a job's time by 5%.
-    os.environ |= {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
-    for name, batch_size, steps in (("mlp", 64, 300), ("resnet18", 32, 60)):
+    for name, batch_size, steps in (("mlp", 64, 100), ("resnet18", 32, 40)):
         if options.model in (None, name):
-            compare(Work(name, batch_size, options.device, options.nproc), options.steps or steps, options.only)
+            work = Work(name, batch_size, options.device, options.nproc)
+            compare(work, options.steps or steps, options.rounds, options.only)
