@@ -90,7 +90,7 @@ def measure_memory(noise):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--noise", type=float, default=3.2, help="more makes the matches rank lower")
     arguments = parser.parse_args()
     # A process of its own, and first, since the peak of memory cannot be reset.

@@ -1,12 +1,13 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safedist import SafedistError
-from safedist.tasks.reid import ReidScores, metrics
+from safedist.tasks.reid import ReidScores, similarity
 
 
 def scores_of(embeddings, identities, cameras, is_query, batch_size=4):
@@ -49,15 +50,23 @@ def test_scores_worked_out_on_paper():
     assert scores_of(embeddings, *list(zip(*shots, strict=True))[2:]) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("at_once", [1, 1000, 2**24])
-def test_random_set_gets_the_scores_of_the_definition_at_any_block_size(monkeypatch, at_once):
-    monkeypatch.setattr(metrics, "_SIMILARITIES_AT_ONCE", at_once)
+@pytest.mark.parametrize("at_once, rows, batch_size", [(1, 1, 4), (1000, 7, 3), (1000, 16, 200), (2**24, 2048, 4)])
+def test_random_set_gets_the_scores_of_the_definition_at_any_block_size(monkeypatch, at_once, rows, batch_size):
+    monkeypatch.setattr(similarity, "_SIMILARITIES_AT_ONCE", at_once)
+    monkeypatch.setattr(similarity, "_GALLERY_ROWS_AT_ONCE", rows)
     torch.manual_seed(0)
     identities = torch.randint(40, (200,))
     embeddings = torch.randn(40, 8).double()[identities] + torch.randn(200, 8)
     data = embeddings, identities, torch.randint(3, (200,)), torch.rand(200) < 0.3
     expected = scores_by_definition(*(column.tolist() for column in data))
-    assert scores_of(*data) == pytest.approx(expected, abs=1e-12)
+    assert scores_of(*data, batch_size) == pytest.approx(expected, abs=1e-12)
+
+
+def test_similarities_are_equal_to_the_bit_however_the_gallery_was_cut():
+    queries, gallery = torch.randn(3003, 96, generator=torch.Generator().manual_seed(0)).split([3, 3000])
+    whole, cut = (np.stack(list(similarity.similarity_rows(queries, gallery.split(size)))) for size in (3000, 11))
+    assert np.array_equal(whole, cut)
+    np.testing.assert_allclose(cut, queries.double() @ gallery.double().T, atol=1e-4)
 
 
 # Vectors along the axes give exact cosines, and so many ties.

@@ -1,4 +1,4 @@
-"""Exact CMC, mAP and mINP, without the whole matrix of distances in memory."""
+"""Exact CMC, mAP and mINP."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,33 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from safedist import SafedistError
-from safedist.tasks._precision import at_least_float32
-
-_SIMILARITIES_AT_ONCE = 2**24
-
-
-def unit_length(embeddings: Tensor) -> Tensor:
-    return F.normalize(at_least_float32(embeddings))
-
-
-def similarity_rows(queries: Tensor, gallery: Tensor) -> Iterator[np.ndarray]:
-    """Each query's dot products with the gallery. A row is valid only until the next is taken."""
-    blocks = queries.split(max(_SIMILARITIES_AT_ONCE // len(gallery), 1))
-    # One buffer serves every block, since fresh pages are slow to touch. NumPy asks for huge ones.
-    buffer = torch.from_numpy(np.empty((len(blocks[0]), len(gallery)), gallery[:0].cpu().numpy().dtype))
-    for block in blocks:
-        rows = buffer[: len(block)]
-        if gallery.is_cpu:
-            # On AMD processors NumPy's matrix product takes little more than half the time of torch's.
-            np.matmul(block.numpy(), gallery.numpy().T, out=rows.numpy())
-        else:
-            rows.copy_(block @ gallery.T)
-        yield from rows.numpy()
+from safedist.tasks.reid.similarity import similarity_rows, unit_length
 
 
 def match_ranks(similarity: np.ndarray, matches: np.ndarray) -> np.ndarray:
@@ -88,10 +66,12 @@ class ReidScores(Metric):
 
     def _ranks(self) -> Iterator[np.ndarray]:
         """The places of the matches, for each query that has one."""
-        queries, gallery = dim_zero_cat(self.queries), dim_zero_cat(self.gallery)
-        if not (queries.sum() + gallery.sum()).isfinite():
+        # torchmetrics' own sync, outside a SafeTrainer, leaves a tensor in the list's place.
+        gallery = [self.gallery] if isinstance(self.gallery, Tensor) else self.gallery
+        queries = dim_zero_cat(self.queries)
+        if not torch.stack([piece.sum() for piece in (queries, *gallery)]).isfinite().all():
             raise SafedistError("the model gives embeddings that are not finite. Lower the learning rate, or use bf16.")
-        if not len(gallery):
+        if not any(map(len, gallery)):
             return
         identities, cameras = dim_zero_cat(self.gallery_labels).T.contiguous().cpu().numpy()
         labels = dim_zero_cat(self.query_labels).tolist()

@@ -11,7 +11,7 @@ from torch import Tensor
 from safedist.tasks._files import output_stems
 from safedist.tasks._images import read_rgb
 from safedist.tasks.reid.data import Shots
-from safedist.tasks.reid.metrics import similarity_rows
+from safedist.tasks.reid.similarity import similarity_rows
 
 MATCHES = 10
 _TILE_HEIGHT, _FRAME, _CAPTION = 128, 4, 16
@@ -27,7 +27,7 @@ def write_matches(
     gallery = [shot.path for shot in val_set.shots[val_set.num_queries :]] if val_set else inputs
     identities = {shot.path.resolve(): shot.identity for shot in val_set.shots} if val_set else {}
     places = {path.resolve(): place for place, path in enumerate(gallery)}
-    rows = similarity_rows(embeddings, embed(gallery) if val_set else embeddings)
+    rows = similarity_rows(embeddings, [embed(gallery) if val_set else embeddings])
     with open(out / "matches.csv", "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         table = csv.writer(file)
         table.writerow(["query", "rank", "match", "similarity"])

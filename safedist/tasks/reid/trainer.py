@@ -16,8 +16,8 @@ from safedist.tasks._images import read_rgb
 from safedist.tasks._warnings import warn
 from safedist.tasks.reid.data import Share, Shots, image_transform
 from safedist.tasks.reid.losses import batch_hard_triplet
-from safedist.tasks.reid.metrics import unit_length
 from safedist.tasks.reid.predict import write_matches
+from safedist.tasks.reid.similarity import unit_length
 
 _PREDICT_BATCH_SIZE = 64
 
