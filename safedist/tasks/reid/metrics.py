@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from safedist import SafedistError
-from safedist.tasks.reid.similarity import similarity_rows, unit_length
+from safedist.tasks._precision import at_least_float32
+from safedist.tasks.reid.similarity import similarity_rows
 
 
 def match_ranks(similarity: np.ndarray, matches: np.ndarray) -> np.ndarray:
@@ -47,9 +49,10 @@ class ReidScores(Metric):
             self.add_state(name, [], dist_reduce_fx="cat")
 
     def update(self, embeddings: Tensor, identities: Tensor, cameras: Tensor, is_query: Tensor) -> None:
-        embeddings, labels = unit_length(embeddings.detach()), torch.stack([identities, cameras], dim=1)
-        self.queries.append(embeddings[is_query])
-        self.gallery.append(embeddings[~is_query])
+        embeddings, labels = at_least_float32(embeddings.detach()), torch.stack([identities, cameras], dim=1)
+        # In place: copies that are freed between those that are kept leave holes that the allocator cannot fill.
+        for state, rows in ((self.queries, embeddings[is_query]), (self.gallery, embeddings[~is_query])):
+            state.append(F.normalize(rows, out=rows))
         self.query_labels.append(labels[is_query])
         self.gallery_labels.append(labels[~is_query])
 

@@ -5,16 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-
-from safedist.tasks._precision import at_least_float32
 
 _SIMILARITIES_AT_ONCE = 2**24
 _GALLERY_ROWS_AT_ONCE = 2048
-
-
-def unit_length(embeddings: Tensor) -> Tensor:
-    return F.normalize(at_least_float32(embeddings))
 
 
 def similarity_rows(queries: Tensor, gallery: Sequence[Tensor]) -> Iterator[np.ndarray]:

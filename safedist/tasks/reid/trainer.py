@@ -13,11 +13,11 @@ from torch.nn import functional as F
 from safedist import SafedistError, SafeTrainer
 from safedist.tasks._files import input_images
 from safedist.tasks._images import read_rgb
+from safedist.tasks._precision import at_least_float32
 from safedist.tasks._warnings import warn
 from safedist.tasks.reid.data import Share, Shots, image_transform
 from safedist.tasks.reid.losses import batch_hard_triplet
 from safedist.tasks.reid.predict import write_matches
-from safedist.tasks.reid.similarity import unit_length
 
 _PREDICT_BATCH_SIZE = 64
 
@@ -72,8 +72,8 @@ class ReidTrainer(SafeTrainer):
         embeddings = []
         for start in range(0, len(paths), _PREDICT_BATCH_SIZE):
             images = [transform(read_rgb(path)) for path in paths[start : start + _PREDICT_BATCH_SIZE]]
-            embeddings.append(unit_length(self.model(torch.stack(images).to(self.device)).embedding))
-        return torch.cat(embeddings)
+            embeddings.append(self.model(torch.stack(images).to(self.device)).embedding)
+        return F.normalize(at_least_float32(torch.cat(embeddings)))
 
     def _val_set(self) -> Shots | None:
         try:
