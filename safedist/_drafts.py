@@ -16,3 +16,8 @@ def draft_of(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, text: str) -> None:
+    with draft_of(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")

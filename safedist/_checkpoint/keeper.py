@@ -14,7 +14,7 @@ from safedist._checkpoint.staging import Staging
 from safedist._checkpoint.state import TrainingState
 from safedist._checkpoint.weights import split_state
 from safedist._checkpoint.writer import Writer
-from safedist._drafts import draft_of
+from safedist._drafts import write_whole
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import on_every_rank, on_rank
 from safedist.errors import SafedistError
@@ -47,8 +47,7 @@ class Keeper:
         try:
             set_aside_after(self._run, self._state.progress.step)
             if recipe is not None:
-                with draft_of(self._run / "recipe.yaml") as draft:
-                    draft.write_text(recipe, encoding="utf-8")
+                write_whole(self._run / "recipe.yaml", recipe)
         except OSError as error:
             raise SafedistError(f"cannot write to {self._run}: {error.strerror}. Choose another output_dir.") from None
         self._writer = Writer(self._run, self._state.config)

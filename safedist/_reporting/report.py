@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, Template
 
+from safedist._drafts import write_whole
 from safedist._reporting import charts, run_files
 from safedist._reporting.charts import Chart, Series, draw, number
 from safedist._reporting.thumbnails import thumbnails
@@ -44,7 +45,7 @@ def write_report(folder: Path) -> None:
         gradients=run_files.read_json(folder / run_files.GRADIENTS, dict),
         pictures=thumbnails(folder / run_files.SAMPLES),
     )
-    run_files.write_whole(folder / run_files.REPORT, page)
+    write_whole(folder / run_files.REPORT, page)
 
 
 @cache

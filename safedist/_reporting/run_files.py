@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safedist._drafts import draft_of
+from safedist._drafts import write_whole
 
 LOG = "metrics.jsonl"
 SCORES = "metrics.json"
@@ -15,11 +15,6 @@ GRADIENTS = "gradients.json"
 WARNINGS = "warnings.json"
 REPORT = "report.html"
 SAMPLES = "samples"
-
-
-def write_whole(path: Path, text: str) -> None:
-    with draft_of(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:

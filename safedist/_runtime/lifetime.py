@@ -22,7 +22,7 @@ def die_with_launcher(launcher: int) -> None:
 
 @cache
 def exit_with_parent(parent: int) -> None:
-    """For ranks of another launcher, which cannot end them once it has been killed."""
+    """For ranks of any elastic launcher, such as torchrun, which cannot end them once it has been killed."""
 
     def watch() -> None:
         while os.getppid() == parent:

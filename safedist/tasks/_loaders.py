@@ -6,12 +6,14 @@ import torch
 from torch.utils.data import DataLoader
 
 
-def training_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> DataLoader:
-    """Shuffled, unless the options hold a `batch_sampler`."""
-    if "batch_sampler" not in options:
-        # A last batch of one or two images would give batch norm poor statistics.
-        options |= {"batch_size": batch_size, "shuffle": True, "drop_last": len(dataset) >= batch_size}
+def training_loader(dataset: Any, workers: int, **options: Any) -> DataLoader:
     return _loader(dataset, workers, persistent_workers=workers > 0, **options)
+
+
+def shuffled_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> DataLoader:
+    # A last batch of one or two images would give batch norm poor statistics.
+    drop_last = len(dataset) >= batch_size
+    return training_loader(dataset, workers, batch_size=batch_size, shuffle=True, drop_last=drop_last, **options)
 
 
 def validation_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> DataLoader:

@@ -64,7 +64,7 @@ def test_random_set_gets_the_scores_of_the_definition_at_any_block_size(monkeypa
 
 def test_similarities_are_equal_to_the_bit_however_the_gallery_was_cut():
     queries, gallery = torch.randn(3003, 96, generator=torch.Generator().manual_seed(0)).split([3, 3000])
-    whole, cut = (np.stack(list(similarity.similarity_rows(queries, gallery.split(size)))) for size in (3000, 11))
+    whole, cut = ([row.copy() for row in similarity.similarity_rows(queries, gallery.split(n))] for n in (3000, 11))
     assert np.array_equal(whole, cut)
     np.testing.assert_allclose(cut, queries.double() @ gallery.double().T, atol=1e-4)
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from safedist.tasks._dense.pairs import Pair
 from safedist.tasks._dense.transforms import Augmentation, Size, network_input
-from safedist.tasks._loaders import training_loader, validation_loader
+from safedist.tasks._loaders import shuffled_loader, validation_loader
 
 Reader = Callable[[Pair], tuple[Image.Image, Tensor]]
 
@@ -35,7 +35,7 @@ def _with_whole_map(size: Size | None, image: Image.Image, target: Tensor) -> tu
 def train_loader(pairs: list[Pair], read: Reader, augment: Augmentation, batch_size: int, workers: int) -> DataLoader:
     """Batches of stacked images and stacked maps."""
     read(pairs[0])  # A wrong kind of file should fail now, before a model is built.
-    return training_loader(_Pairs(pairs, read, augment), batch_size, workers)
+    return shuffled_loader(_Pairs(pairs, read, augment), batch_size, workers)
 
 
 def val_loader(pairs: list[Pair], read: Reader, size: Size | None, batch_size: int, workers: int) -> DataLoader:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from safedist.tasks._files import data_root
 from safedist.tasks._images import read_rgb
-from safedist.tasks._loaders import training_loader, validation_loader
+from safedist.tasks._loaders import shuffled_loader, validation_loader
 from safedist.tasks.detection.canvas import Placement
 from safedist.tasks.detection.inventory import Inventory
 from safedist.tasks.detection.layouts import Layout, read_splits
@@ -89,7 +89,7 @@ class DetectionData:
             splits.train, self.class_names, partial(Placement.drawn, canvas=canvas, zoom=zoom, flip=flip), True
         )
         val = dataset(splits.val, self.class_names, partial(Placement.fitted, canvas=canvas), False)
-        self.train_loader = training_loader(train, batch_size, workers, collate_fn=collate)
+        self.train_loader = shuffled_loader(train, batch_size, workers, collate_fn=collate)
         self.val_loader = validation_loader(val, val_batch_size, workers, collate_fn=collate)
 
     def _read(self, root: Path, layout: Layout, rule: SplitRule) -> tuple[Splits, Callable[..., LabelledImages]]:

@@ -95,7 +95,7 @@ class ReidData:
         batches = IdentityBatches(
             [shot.identity for shot in train], batch_size // images_per_identity, images_per_identity
         )
-        self.train_loader = training_loader(Shots(train, augmented), batch_size, workers, batch_sampler=batches)
+        self.train_loader = training_loader(Shots(train, augmented), workers, batch_sampler=batches)
         val_set = Shots(splits.query + splits.gallery, image_transform(size), len(splits.query))
         self.val_loader = validation_loader(val_set, val_batch_size, workers)
 
