@@ -1,6 +1,7 @@
 """A rank's part of a global batch."""
 
 import traceback
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,6 +67,11 @@ def count_samples(batch: Any) -> int | None:
 
 def take_samples(batch: Any, rows: range, total: int) -> Any:
     """Some samples of a finished batch."""
+    if isinstance(batch, UserDict):
+        # A tokenizer's output also gives its keys as attributes. The rest of it describes the whole batch.
+        part = object.__new__(type(batch))
+        part.data = take_samples(batch.data, rows, total)
+        return part
     if isinstance(batch, Mapping):
         return {key: take_samples(value, rows, total) for key, value in batch.items()}
     is_sequence = isinstance(batch, list | tuple)

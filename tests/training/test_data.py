@@ -202,6 +202,28 @@ def test_collate_functions_and_lists_of_batches(ranks, ready_made):
     assert_same(ranks, Collated(ready_made=ready_made))
 
 
+class Fields(UserDict):
+    """As a tokenizer's output, which gives its keys as attributes too."""
+
+    x = property(lambda self: self["x"])
+    y = property(lambda self: self["y"])
+
+
+class Tokenized(Case):
+    def loader(self):
+        return [Fields(x=x, y=y) for x, y, _ in super().loader()]
+
+    def loss(self, model, batch, step):
+        return super().loss(model, (batch.x, batch.y), step)
+
+    def plain_loss(self, model, batch, step):
+        return super().loss(model, batch, step)
+
+
+def test_a_ready_made_tokenizer_output_keeps_its_class_when_it_is_split(ranks):
+    assert_same(ranks, Tokenized())
+
+
 def draws_between_steps(loads_at_random):
     class Drawing(CaseTrainer):
         def compute_loss(self, batch):
