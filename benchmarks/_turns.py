@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -78,6 +79,12 @@ class Job:
         for process in self._processes:
             process.join()
         self._folder.cleanup()
+
+
+def report_of(job: Callable[[Turn], None], ranks: int) -> Any:
+    """What rank 0 reports first."""
+    with closing(Job(job, ranks)) as running:
+        return running.receive()[0]
 
 
 def take_turns(

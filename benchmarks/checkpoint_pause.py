@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torchvision
-from _turns import Job, Turn, with_spread
+from _turns import Turn, report_of, with_spread
 from torch.utils.data import DataLoader
 
 from safedist import SafeTrainer, TrainerConfig
@@ -49,11 +49,7 @@ def measure(turn: Turn) -> None:
 
 
 if __name__ == "__main__":
-    job = Job(measure, ranks=2)
-    try:
-        pauses, saves = job.receive()[0]
-    finally:
-        job.close()
+    pauses, saves = report_of(measure, ranks=2)
     ratios = [pause / save for pause, save in zip(pauses, saves, strict=True)]
     print(f"median (quartiles) of {ROUNDS} checkpoints on 2 ranks")
     print(f"  torch.save  {with_spread([1e3 * value for value in saves], '.0f')} ms")

@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 import torch
-from _turns import Job, Turn
+from _turns import Turn, report_of
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanSquaredError
@@ -35,13 +35,7 @@ def measure(turn: Turn, steps: int | None = None, samples: int = 6400, tensors: 
 
 
 def median_of_three(**size: int) -> list[float]:
-    results = []
-    for _ in range(3):
-        job = Job(partial(measure, **size), ranks=2)
-        try:
-            results.append(job.receive()[0])
-        finally:
-            job.close()
+    results = [report_of(partial(measure, **size), ranks=2) for _ in range(3)]
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 

@@ -106,7 +106,7 @@ def with_lightning(work: Work, turn: Turn) -> None:
     trainer.fit(Module(), work.loader_of_one_rank(work.dataset(), shuffle=True))
 
 
-def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool = False) -> None:
+def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool = False, workers: int = 0) -> None:
     class Trainer(SafeTrainer):
         def compute_loss(self, batch: Any) -> torch.Tensor:
             turn()
@@ -115,13 +115,15 @@ def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool
     model = work.model().to(work.device)
     if tuned:
         model.to(memory_format=torch.channels_last)
-    loader = DataLoader(work.dataset(), work.batch_size, shuffle=True)
+    prefetching = {"persistent_workers": True, "multiprocessing_context": "fork", "pin_memory": work.device == "cuda"}
+    options = {"num_workers": workers, **prefetching} if workers else {}
+    loader = DataLoader(work.dataset(), work.batch_size, shuffle=True, **options)
     config = TrainerConfig(max_epochs=ENDLESS, checkpoint_every=ENDLESS, batch_norm=batch_norm, device=work.device)
     Trainer(model, work.optimizer(model, fused=tuned or None), loader, config).fit()
 
 
 def keeping_memory(job: Callable[..., None], work: Work, turn: Turn, **options: Any) -> None:
-    """As a recipe runs. Every contender gets this, so that the allocator cannot hide the cost of the guards."""
+    """As a recipe runs. The peers get this too, so that the allocator cannot hide the cost of the guards."""
     keep_freed_memory()
     job(work, turn, **options)
 
@@ -136,6 +138,7 @@ def contenders_for(work: Work) -> dict[str, Callable[[Turn], None]]:
         "safedist": ours,
         DEFAULTS: partial(hand_written, work),
         "safedist, tuned": partial(ours, tuned=True),
+        "safedist, worker, tuned": partial(ours, tuned=True, workers=1),
     }
     if work.name == "resnet18":
         contenders["safedist, sync"] = partial(ours, batch_norm="sync")

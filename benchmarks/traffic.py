@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torchvision
-from _turns import Job, Turn
+from _turns import Turn, report_of
 from torch.utils.data import DataLoader
 
 from safedist import SafeTrainer, TrainerConfig
@@ -44,8 +44,5 @@ def measure(turn: Turn, batch_norm: Any) -> None:
 if __name__ == "__main__":
     for batch_norm in ("local", "sync"):
         for ranks in (2, 4, 8):
-            job = Job(partial(measure, batch_norm=batch_norm), ranks)
-            try:
-                print(f"batch_norm={batch_norm}, {ranks} ranks, each puts in: {job.receive()[0]}")
-            finally:
-                job.close()
+            counts = report_of(partial(measure, batch_norm=batch_norm), ranks)
+            print(f"batch_norm={batch_norm}, {ranks} ranks, each puts in: {counts}")
