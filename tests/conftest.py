@@ -3,8 +3,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import settings
 
+from tests.cli.harness import project, start
 from tests.ranks import Ranks
+
+__all__ = ["project", "start"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

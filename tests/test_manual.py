@@ -10,11 +10,10 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader, TensorDataset
 
 from safedist import TrainerConfig
-from tests.cli.harness import SAFEDIST, project, start
+from tests.cli.harness import SAFEDIST
 from tests.ranks import free_port
 from tests.training.cases import assert_close, layers, rows
 
-__all__ = ["project", "start"]
 ROOT = Path(__file__).parents[1]
 
 

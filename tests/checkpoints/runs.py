@@ -1,8 +1,5 @@
 """A run that has every kind of state: dropout, augmentation, batch norm, Adam, a schedule, and a count of its own."""
 
-import json
-from pathlib import Path
-
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -64,11 +61,3 @@ def run(case, resume="auto"):
             scores = None
     state = trainer.model.state_dict() | {"own": torch.tensor(trainer.loss_seen), "step": torch.tensor(trainer.step)}
     return {"state": state, "scores": scores, "warnings": messages, "reads": trainer.train_loader.dataset.reads}
-
-
-def saved_steps(folder):
-    return [int(path.name.removeprefix("step-")) for path in sorted(Path(folder, "checkpoints").glob("step-*"))]
-
-
-def log_of(folder):
-    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]

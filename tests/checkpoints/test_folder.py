@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
-from tests.checkpoints.runs import Run, run, saved_steps
+from tests.checkpoints.runs import Run, run
+from tests.run_folder import saved_steps
 from tests.training.cases import Case, CaseTrainer, assert_close, collected_warnings, error_of, rows
 
 DAMAGE = {

@@ -1,17 +1,16 @@
 """A resumed run ends where an unbroken one does."""
 
-import os
 import random
 import shutil
 import time
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
-from tests.checkpoints.runs import Run, log_of, run, saved_steps
-from tests.ranks import CONTEXT, free_port, kill_tree, rank_environment
+from tests.checkpoints.runs import Run, run
+from tests.ranks import CONTEXT, become_rank, free_port, kill_tree, rank_environment
+from tests.run_folder import log_of, saved_steps
 from tests.training.cases import Case, assert_close
 from tests.training.test_data import Sampled, Streamed
 from tests.training.test_stepping import HalfPrecision
@@ -96,8 +95,7 @@ def test_a_checkpoint_of_format_1_still_resumes(pools, tmp_path):
 
 
 def rank_of_long_run(environment, folder):
-    os.environ.update(environment)
-    torch.set_num_threads(1)
+    become_rank(environment, folder.parent)
     run(Run(output_dir=folder, steps=150, checkpoint_every=1, keep_checkpoints=2, log_every=1, eval_every=50, width=64))
 
 

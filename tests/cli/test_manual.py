@@ -13,6 +13,7 @@ from safedist import TrainerConfig
 from safedist._cli.building import build_trainer
 from safedist._cli.recipe import load_recipe
 from tests.cli.harness import safedist
+from tests.run_folder import log_of
 
 pytestmark = pytest.mark.usefixtures("project")
 MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
@@ -24,8 +25,8 @@ def test_recipe_trains_and_its_schedule_ends_with_the_run():
     status, stdout, stderr = safedist("launch", "mine.yaml", "data.root=photos", "run.max_epochs=1")
     assert status == 0, stderr
     assert list(json.loads(stdout)) == ["accuracy"]
-    (log,) = Path("runs").glob("*/metrics.jsonl")
-    assert json.loads(log.read_text().splitlines()[-1])["lr"] == 0
+    (run,) = Path("runs").iterdir()
+    assert log_of(run)[-1]["lr"] == 0
 
 
 def test_optimizers_get_the_parameters_that_they_name():

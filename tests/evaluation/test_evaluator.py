@@ -1,6 +1,5 @@
 """The pass over the validation data: each sample once, and the model left as it was."""
 
-import os
 import random
 import signal
 import weakref
@@ -14,11 +13,8 @@ from torchmetrics import CatMetric, MeanMetric, SumMetric
 
 from safedist import all_sum
 from tests.evaluation.harness import refusal, rows, scorer
+from tests.ranks import own_rank
 from tests.training.cases import collected_warnings
-
-
-def own_rank():
-    return int(os.environ["RANK"])
 
 
 def numbered(count):

@@ -1,6 +1,5 @@
 """metrics.jsonl and the other files that the reporter keeps, through resumes and a full disk."""
 
-import json
 import math
 import resource
 import signal
@@ -11,6 +10,7 @@ from safedist import TrainerConfig
 from safedist._reporting.reporter import Reporter
 from safedist._runtime import notices
 from safedist.errors import SafedistWarning
+from tests.run_folder import log_of, strict_json
 from tests.training.cases import collected_warnings
 
 
@@ -25,19 +25,11 @@ def started(folder, step=0):
     return reporter
 
 
-def strict_json(text):
-    return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
-
-
-def lines(folder):
-    return [strict_json(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
 def test_each_line_is_on_disk_at_once_and_is_strict_json(tmp_path):
     reporter = started(tmp_path)
     reporter.record(1, 0, {"loss": math.nan, "grad_norm": math.inf, "größe\n": 0.5})
     reporter.evaluated({"map": 0.25, "auroc": math.nan})
-    assert lines(tmp_path) == [{"step": 1, "epoch": 0, "loss": None, "grad_norm": None, "größe\n": 0.5}]
+    assert log_of(tmp_path) == [{"step": 1, "epoch": 0, "loss": None, "grad_norm": None, "größe\n": 0.5}]
     assert strict_json((tmp_path / "metrics.json").read_text()) == {"map": 0.25, "auroc": None}
 
 
@@ -47,12 +39,12 @@ def test_two_records_of_one_step_make_one_line(tmp_path):
     reporter.record(2, 0, {"loss": 2.123456789})
     reporter.record(2, 0, {"loss": 2.0, "val/a": 1.0})
     reporter.record(2, 0, {"val/b": 0.0})
-    assert lines(tmp_path)[1:] == [{"step": 2, "epoch": 0, "loss": 2.0, "val/a": 1.0, "val/b": 0.0}]
+    assert log_of(tmp_path)[1:] == [{"step": 2, "epoch": 0, "loss": 2.0, "val/a": 1.0, "val/b": 0.0}]
 
 
 def test_users_value_cannot_replace_the_step(tmp_path):
     started(tmp_path).record(7, 1, {"step": 0.5, "epoch": 0.5})
-    assert lines(tmp_path) == [{"step": 7, "epoch": 1}]
+    assert log_of(tmp_path) == [{"step": 7, "epoch": 1}]
 
 
 @pytest.mark.parametrize("torn", ["", '{"step": 5, "ep', '{"step": 5, "epoch": 0}', "\0\0\0\0"])
@@ -64,11 +56,11 @@ def test_resume_leaves_each_step_once(tmp_path, torn, resumed_at):
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write(torn)
     second = started(tmp_path, resumed_at)
-    assert [line["step"] for line in lines(tmp_path)] == list(range(1, resumed_at + 1))
+    assert [line["step"] for line in log_of(tmp_path)] == list(range(1, resumed_at + 1))
     for step in range(resumed_at, 6):
         second.record(step, 0, {"again": 1.0})
     expected = [(step, step <= resumed_at, step >= resumed_at) for step in (1, 2, 3, 4, 5)]
-    assert [(line["step"], "loss" in line, "again" in line) for line in lines(tmp_path)] == expected
+    assert [(line["step"], "loss" in line, "again" in line) for line in log_of(tmp_path)] == expected
 
 
 def test_warnings_outlive_a_kill_and_are_not_repeated_by_a_resume(tmp_path):
@@ -103,7 +95,7 @@ def log_through_a_full_disk(folder):
 def test_full_disk_warns_once_and_damages_nothing(pools, tmp_path):
     ((warning,),) = pools[1].run(log_through_a_full_disk, tmp_path)
     assert f"cannot write {tmp_path}/metrics.jsonl" in warning
-    assert [line["step"] for line in lines(tmp_path)] == [1, 4]
+    assert [line["step"] for line in log_of(tmp_path)] == [1, 4]
     assert strict_json((tmp_path / "metrics.json").read_text()) == {"a": 1.0}
     assert warning in strict_json((tmp_path / "warnings.json").read_text())
     assert not list(tmp_path.glob(".*"))

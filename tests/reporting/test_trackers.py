@@ -16,6 +16,7 @@ from torchmetrics import MeanMetric
 from safedist import SafedistError
 from safedist._reporting.trackers import check_installed
 from tests.evaluation.harness import refusal, rows, scorer
+from tests.run_folder import log_of
 from tests.training.cases import collected_warnings
 
 
@@ -31,10 +32,6 @@ def fit(folder, resume=None, **settings):
     return heard
 
 
-def logged(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
 def events(folder, tag):
     return [(event.step, event.value) for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars(tag)]
 
@@ -45,7 +42,7 @@ def test_tensorboard_holds_each_step_once_also_after_a_resume(pools, tmp_path, w
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
     earlier = tmp_path / "checkpoints" / "step-00000002"
     pools[world_size].run(fit, tmp_path, earlier, trackers=["tensorboard"], max_steps=6)
-    lines = logged(tmp_path)
+    lines = log_of(tmp_path)
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     assert events(tmp_path, "loss") == [(line["step"], pytest.approx(line["loss"])) for line in lines]
     assert events(tmp_path, "val/mean") == [(2, 1.5), (4, 1.5), (6, 1.5)]
@@ -77,7 +74,7 @@ def test_tracker_that_fails_is_dropped_with_one_warning(pools, tmp_path):
     assert "the tracker flaky failed" in warning
     assert "the service is down" in (tmp_path / "report.html").read_text()
     assert others == []
-    assert len(logged(tmp_path)) == 4
+    assert len(log_of(tmp_path)) == 4
     assert json.loads((tmp_path / f"{tmp_path.name}.flaky").read_text())["max_steps"] == 4
 
 

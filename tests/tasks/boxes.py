@@ -1,21 +1,12 @@
-"""Small drawn data sets with boxes, in each layout, pycocotools' scores, and the manual's commands."""
+"""Small drawn data sets with boxes, in each layout."""
 
 import json
-import re
-from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
-
-from safedist import Mean
-from tests.cli.harness import safedist
 
 NAMES = ["blue thing", "red"]
 CATEGORY_IDS = [3, 7]
-TINY = ["model.pretrained=false", "model.backbone=test_resnet", "model.channels=64", "data.size=[64,64]"]
 # Each image's width and height, and its objects as (class, x1, y1, x2, y2).
 SCENES = {
     "train": {
@@ -101,46 +92,3 @@ def write_coco(root, images="{}2017", annotations="annotations/instances_{}2017.
         for stem, (size, objects) in scenes.items():
             draw(root / images.format(split) / f"{stem}.png", size, objects)
     return root
-
-
-def pycocotools_scores(content, results):
-    truth = COCO()
-    truth.dataset = {"info": {}} | content
-    truth.createIndex()
-    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-    evaluation.evaluate()
-    evaluation.accumulate()
-    evaluation.summarize()
-    scores = dict(zip(("ap", "ap50", "ap75"), evaluation.stats, strict=False))
-    for index, category_id in enumerate(evaluation.params.catIds):
-        precision = evaluation.eval["precision"][:, :, index, 0, -1]
-        if precision.min() >= 0:
-            scores[f"ap/{truth.cats[category_id]['name']}"] = precision.mean()
-    return scores
-
-
-def tiny_model(model_class, **options):
-    torch.manual_seed(0)
-    defaults = {"backbone": "test_resnet", "pretrained": False, "channels": 64, "extra_levels": False}
-    return model_class(len(NAMES), **defaults | options)
-
-
-def value(term):
-    """A loss term's value on one process."""
-    return term.total / term.count if isinstance(term, Mean) else term
-
-
-def manual(page):
-    """A page of the manual up to its results, which need real data."""
-    return (Path(__file__).parents[2] / "docs" / page).read_text().partition("\n## Results")[0]
-
-
-def run_manual(page, steps):
-    """Runs the page's commands in the working folder on a tiny model, and gives what each printed."""
-    printed = {}
-    for command, arguments in re.findall(r"(?m)(?:^|`)safedist (\w+) ([^`\n]+)", manual(page)):
-        smaller = [*TINY, f"run.max_steps={steps}", "run.device=cpu"] if command in ("launch", "check") else []
-        result = safedist(command, *arguments.split(), *smaller)
-        assert result.status == 0 and "Warning" not in result.stderr, result.stderr
-        printed[command] = result.stdout
-    return printed

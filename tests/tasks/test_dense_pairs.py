@@ -9,7 +9,7 @@ from safedist import SafedistError
 from safedist.tasks._dense.pairs import Pair, read_pairs
 from safedist.tasks._dense.transforms import Augmentation
 from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD
-from tests.tasks.dense import blocks, save
+from tests.tasks.drawn import blocks, save
 
 IMAGE, MAP = "día 1/a, b.png", "día 1/map 2.png"
 

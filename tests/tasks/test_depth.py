@@ -15,7 +15,8 @@ from safedist import SafedistError, TrainerConfig
 from safedist.errors import SafedistWarning
 from safedist.tasks.depth import DepthData, DepthModel, DepthScores, DepthTrainer
 from safedist.tasks.depth.losses import scale_invariant_loss
-from tests.tasks.dense import beside_plain_loop, blocks, build, fit_and_predict, save, write_set
+from tests.tasks.drawn import blocks, save, write_set
+from tests.tasks.runs import beside_plain_loop, build, fit_and_predict
 
 TINY_MODEL = ["model.backbone=test_resnet", "model.pretrained=false", "model.channels=8"]
 TINY = [*TINY_MODEL, "data.size=[48,64]", "data.train_size=[40,56]", "data.batch_size=4"]

@@ -15,21 +15,9 @@ from safedist import Mean, SafedistError, TrainerConfig
 from safedist.errors import SafedistWarning
 from safedist.tasks.detection import DetectionData, DetectionModel, DetectionScores, DetectionTrainer
 from safedist.tasks.detection.data import collate
-from tests.tasks.boxes import (
-    CATEGORY_IDS,
-    NAMES,
-    SCENES,
-    coco_content,
-    pycocotools_scores,
-    run_manual,
-    tiny_model,
-    value,
-    write,
-    write_coco,
-    write_voc,
-    write_yolo,
-)
-from tests.tasks.dense import build
+from tests.tasks.boxes import CATEGORY_IDS, NAMES, SCENES, coco_content, write, write_coco, write_voc, write_yolo
+from tests.tasks.detectors import pycocotools_scores, run_manual, tiny_model, value
+from tests.tasks.runs import build
 
 SIZE = (64, 96)
 CLASSES = {"size": SIZE, "class_names": NAMES, "category_ids": CATEGORY_IDS}

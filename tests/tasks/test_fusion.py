@@ -19,8 +19,10 @@ from safedist.tasks.fusion import FusionData, FusionModel, FusionScores, FusionT
 from safedist.tasks.fusion.balance import aligned_sum
 from safedist.tasks.fusion.losses import fusion_losses
 from safedist.tasks.fusion.model import brightness
-from tests.tasks.boxes import NAMES, SCENES, TINY, manual, run_manual, tiny_model, value, write_voc, write_yolo
-from tests.tasks.dense import build
+from tests.run_folder import log_of
+from tests.tasks.boxes import NAMES, SCENES, write_voc, write_yolo
+from tests.tasks.detectors import TINY, manual, run_manual, tiny_model, value
+from tests.tasks.runs import build
 
 SIZE = (64, 64)
 
@@ -177,7 +179,7 @@ def beside_plain_loop(samples, out):
 def test_three_ranks_balance_as_a_plain_loop(pools, tmp_path):
     dataset = FusionData(write_msrs(tmp_path / "data"), size=SIZE).train_loader.dataset
     cosine, *_ = pools[3].run(beside_plain_loop, [dataset[index] for index in range(5)], tmp_path / "run")
-    lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    lines = log_of(tmp_path / "run")
     assert [line["task_cosine"] for line in lines if "task_cosine" in line] == [pytest.approx(cosine, abs=1e-6)]
 
 

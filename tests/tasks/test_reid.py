@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 from safedist import TrainerConfig
 from safedist.tasks.reid import ReidModel, ReidTrainer
 from tests.cli.harness import safedist
-from tests.tasks.dense import build, fit_and_predict, write_market
+from tests.tasks.drawn import write_market
+from tests.tasks.runs import build, fit_and_predict
 
 TINY = ["model.backbone=test_resnet", "model.pretrained=false"]
 SMALL_BATCHES = ["data.size=[64,32]", "data.batch_size=8", "data.images_per_identity=2", "data.val_batch_size=5"]

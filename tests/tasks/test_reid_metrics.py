@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from safedist import SafedistError
@@ -73,7 +73,6 @@ def test_similarities_are_equal_to_the_bit_however_the_gallery_was_cut():
 AXES = st.sampled_from([(1.0, 0.0), (0.0, 2.0), (-4.0, 0.0), (0.0, -1.0)])
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(AXES, st.integers(0, 2), st.integers(0, 2), st.booleans()), min_size=1, max_size=30))
 def test_ties_go_to_the_earlier_gallery_image(shots):
     data = list(zip(*shots, strict=True))

@@ -21,7 +21,8 @@ from safedist.tasks.segmentation import (
     SegmentationTrainer,
     losses,
 )
-from tests.tasks.dense import beside_plain_loop, blocks, build, fit_and_predict, save, write_set
+from tests.tasks.drawn import blocks, save, write_set
+from tests.tasks.runs import beside_plain_loop, build, fit_and_predict
 
 SIZE = (48, 64)
 TINY = ["model.backbone=test_resnet", "model.pretrained=false", "model.channels=8", "data.size=[48,64]"]

@@ -11,7 +11,8 @@ import pytest
 from safedist._cli import jobs
 from safedist._cli.recipe import load_recipe
 from tests.cli.harness import safedist
-from tests.tasks.dense import blocks, build, save, write_market, write_set
+from tests.tasks.drawn import blocks, save, write_market, write_set
+from tests.tasks.runs import build
 
 BACKBONE = ["model.backbone=test_resnet", "model.pretrained=false"]
 MAPS = ["data.size=[64,64]", "data.train_size=[64,64]", "data.batch_size=4"]

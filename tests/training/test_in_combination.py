@@ -59,7 +59,7 @@ def cases(draw):
     }
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60)
 @given(world_size=st.integers(1, 4), drawn=cases())
 def test_any_combination_equals_the_plain_loop(pools, world_size, drawn):
     assert_same(pools[world_size], Drawn(steps=6, **drawn))

@@ -27,12 +27,10 @@ def maker_loss(model, batch):
 
 
 class Gan(SafeTrainer):
-    overflowing = 1
-
     def train_step(self, batches):
-        self.applied = [self.optimize(lambda batch: critic_loss(self.model, batch), batches, optimizer="critic")]
+        self.optimize(lambda batch: critic_loss(self.model, batch), batches, optimizer="critic")
         if self.step % 2:
-            self.applied += [self.optimize(lambda batch: maker_loss(self.model, batch), batches, optimizer="maker")]
+            self.optimize(lambda batch: maker_loss(self.model, batch), batches, optimizer="maker")
 
 
 def fit_gan():

@@ -1,8 +1,5 @@
 """Unscale, clip, step, then the scheduler; or a skip on every rank."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -11,6 +8,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from safedist import Mean
+from tests.run_folder import log_of
 from tests.training import plain
 from tests.training.cases import Case, CaseTrainer, assert_close, assert_same, error_of, fit, rows
 
@@ -45,8 +43,7 @@ class Poisoned(Case):
 def fit_and_read_log(case):
     trainer = case.trainer()
     trainer.fit()
-    lines = Path(trainer.config.output_dir, "metrics.jsonl").read_text().splitlines() if trainer.rank == 0 else []
-    return trainer.model.state_dict(), trainer.step, list(map(json.loads, lines))
+    return trainer.model.state_dict(), trainer.step, log_of(trainer.config.output_dir) if trainer.rank == 0 else []
 
 
 def test_one_bad_sample_makes_all_ranks_skip_and_changes_nothing(ranks):

@@ -1,3 +1,0 @@
-from tests.cli.harness import project, start
-
-__all__ = ["project", "start"]
