@@ -1,10 +1,10 @@
 """Time and memory of `fit` on 2 ranks, with ten times the steps, samples and parameter tensors."""
 
-import statistics
 import time
 from functools import partial
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from _turns import Turn, report_of
@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanSquaredError
 
 from safedist import SafeTrainer, TrainerConfig
+
+ROUNDS = 9
 
 
 class Trainer(SafeTrainer):
@@ -34,15 +36,17 @@ def measure(turn: Turn, steps: int | None = None, samples: int = 6400, tensors: 
     turn.report((time.perf_counter() - started, psutil.Process().memory_info().rss / 2**20))
 
 
-def median_of_three(**size: int) -> list[float]:
-    results = [report_of(partial(measure, **size), ranks=2) for _ in range(3)]
-    return [statistics.median(column) for column in zip(*results, strict=True)]
+def compare(name: str, size: int) -> str:
+    """The two sizes take turns, so that a slow spell of the machine falls on both."""
+    rounds = [[report_of(partial(measure, **{name: n}), ranks=2) for n in (size, 10 * size)] for _ in range(ROUNDS)]
+    ratios = [large[0] / small[0] for small, large in rounds]
+    (seconds, memory), (more_seconds, more_memory) = np.median(rounds, axis=0)
+    return (
+        f"{size:,} to {10 * size:,} {name}: {seconds:.1f} to {more_seconds:.1f} s, {np.median(ratios):.1f} times "
+        f"({min(ratios):.1f} to {max(ratios):.1f}), {memory:.0f} to {more_memory:.0f} MiB"
+    )
 
 
 if __name__ == "__main__":
     for name, size in (("steps", 400), ("samples", 12_800), ("tensors", 100)):
-        (seconds, memory), (more_seconds, more_memory) = (median_of_three(**{name: n}) for n in (size, 10 * size))
-        print(
-            f"{size:,} to {10 * size:,} {name}: {seconds:.1f} to {more_seconds:.1f} s ({more_seconds / seconds:.1f} "
-            f"times), {memory:.0f} to {more_memory:.0f} MiB"
-        )
+        print(compare(name, size), flush=True)
