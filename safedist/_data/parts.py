@@ -73,7 +73,11 @@ def take_samples(batch: Any, rows: range, total: int) -> Any:
         part.data = take_samples(batch.data, rows, total)
         return part
     if isinstance(batch, Mapping):
-        return {key: take_samples(value, rows, total) for key, value in batch.items()}
+        items = {key: take_samples(value, rows, total) for key, value in batch.items()}
+        try:
+            return type(batch)(items)  # type: ignore[call-arg]
+        except TypeError:  # As with a defaultdict, whose first argument is not its items.
+            return items
     is_sequence = isinstance(batch, list | tuple)
     if is_sequence and count_samples(batch) is not None:
         fields = [take_samples(field, rows, total) for field in batch]

@@ -1,7 +1,7 @@
 """Batch i holds the same samples, augmented alike, at any number of ranks and workers."""
 
 import random
-from collections import UserDict
+from collections import UserDict, defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -222,6 +222,30 @@ class Tokenized(Case):
 
 def test_a_ready_made_tokenizer_output_keeps_its_class_when_it_is_split(ranks):
     assert_same(ranks, Tokenized())
+
+
+class AttributeDict(dict):
+    def __init__(self, *args, **fields):
+        super().__init__(*args, **fields)
+        self.__dict__ = self
+
+
+class WithAttributes(Tokenized):
+    def loader(self):
+        return [AttributeDict(batch) for batch in super().loader()]
+
+
+class WithDefaults(Tokenized):
+    def loader(self):
+        return [defaultdict(list, batch) for batch in super().loader()]
+
+    def loss(self, model, batch, step):
+        return self.plain_loss(model, (batch["x"], batch["y"]), step)
+
+
+@pytest.mark.parametrize("case", [WithAttributes, WithDefaults])
+def test_a_ready_made_dict_of_another_class_is_split(ranks, case):
+    assert_same(ranks, case())
 
 
 def draws_between_steps(loads_at_random):
