@@ -9,10 +9,9 @@ import torch.distributed as dist
 from tests.checkpoints.runs import Run, run
 from tests.ranks import Ranks
 from tests.training.cases import assert_close, fit
-from tests.training.test_batch_norm import Normed
-from tests.training.test_collectives import Contrastive
-from tests.training.test_stepping import HalfPrecision, fit_and_count_updates, with_grad_scaler
-from tests.training.test_terms import Mixed
+from tests.training.losses import Contrastive, Mixed
+from tests.training.norms import Normed
+from tests.training.precision import HalfPrecision, fit_and_count_updates, with_grad_scaler
 
 pytestmark = pytest.mark.cuda
 

@@ -7,7 +7,7 @@ from torchmetrics import MeanSquaredError
 
 from safedist import Mean
 from tests.training.cases import Case, CaseTrainer, collected_warnings, rows
-from tests.training.test_data import Augmented
+from tests.training.loaders import Augmented
 
 
 class Counting(CaseTrainer):

@@ -12,8 +12,8 @@ from tests.checkpoints.runs import Run, run
 from tests.ranks import CONTEXT, become_rank, free_port, kill_tree, rank_environment
 from tests.run_folder import log_of, saved_steps
 from tests.training.cases import Case, assert_close
-from tests.training.test_data import Sampled, Streamed
-from tests.training.test_stepping import HalfPrecision
+from tests.training.loaders import Sampled, Streamed
+from tests.training.precision import HalfPrecision
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from safedist import Mean
 from tests.training.cases import Case, assert_close, assert_same, error_of, fit, layers
-from tests.training.test_batch_norm import Normed
-from tests.training.test_data import Streamed
+from tests.training.loaders import Streamed
+from tests.training.norms import Normed
 
 
 def check(case):

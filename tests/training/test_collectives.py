@@ -8,26 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from safedist import Mean, all_gather, all_sum, process_group
 from tests.training.cases import Case, assert_same, error_of, fit, layers
-
-
-def same(value):
-    return value
-
-
-class Meeting(Case):
-    """The plain loop runs the same formula with no collectives."""
-
-    def loss(self, model, batch, step):
-        return self.formula(model, *batch, all_gather, all_sum)
-
-    def plain_loss(self, model, batch, step):
-        return self.formula(model, *batch, same, same)
-
-
-class Contrastive(Meeting):
-    def formula(self, model, x, y, index, gather, total):
-        similarity = gather(model(x)) @ gather(model(y)).T
-        return F.cross_entropy(similarity, torch.arange(len(similarity)))
+from tests.training.losses import Contrastive, Meeting, same
 
 
 class LocalAnchors(Meeting):

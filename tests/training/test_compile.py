@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.training.cases import assert_same
-from tests.training.test_batch_norm import Normed
+from tests.training.norms import Normed
 
 
 class Compiled(Normed):

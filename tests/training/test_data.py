@@ -10,28 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import (
     DataLoader,
-    Dataset,
     DistributedSampler,
-    IterableDataset,
-    WeightedRandomSampler,
     get_worker_info,
 )
 
 from safedist import all_gather
 from tests.training.cases import Case, CaseTrainer, assert_close, assert_same, error_of, fit, rows
-
-
-class Augmented(Dataset):
-    def __init__(self, count):
-        self.rows, self.reads = rows(count), []
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        self.reads.append(index)
-        x, y, number = self.rows[index]
-        return x + torch.tensor([torch.rand(()), np.random.rand(), random.random(), 0]), y, number
+from tests.training.loaders import Augmented, Sampled, Stream, Streamed
 
 
 class Shuffled(Case):
@@ -93,28 +78,6 @@ def test_drop_last_drops_the_short_global_batch(ranks):
     assert [len(batch[0]) for batch in seen] == [7] * 8
 
 
-class RandomSizes:
-    """Keeps a generator of its own from epoch to epoch, and has no length."""
-
-    def __init__(self):
-        self.generator = np.random.default_rng(0)
-
-    def __iter__(self):
-        for _ in range(3):
-            yield self.generator.choice(22, random.randint(1, 6), replace=False)
-
-
-class Sampled(Case):
-    kind = None
-
-    def loader(self):
-        if self.kind == "batch sampler":
-            return DataLoader(self.dataset(), batch_sampler=RandomSizes())
-        if self.kind == "own generator":
-            return DataLoader(self.dataset(), 5, shuffle=True, generator=torch.Generator())
-        return DataLoader(self.dataset(), 5, sampler=WeightedRandomSampler(torch.arange(22.0), 13))
-
-
 @pytest.mark.parametrize("kind", ["batch sampler", "weighted", "own generator"])
 def test_custom_samplers_give_the_plain_loops_weights_on_their_batches(ranks, kind):
     case = Sampled(kind=kind)
@@ -127,19 +90,6 @@ def test_custom_samplers_give_the_plain_loops_weights_on_their_batches(ranks, ki
         optimizer.step()
         scheduler.step()
     assert_close(ranks.run(fit, case)[-1][0], model.state_dict())
-
-
-class Stream(IterableDataset):
-    def __init__(self, count):
-        self.rows = rows(count)
-
-    def __iter__(self):
-        return (self.rows[index] for index in range(len(self.rows)))
-
-
-class Streamed(Case):
-    def dataset(self):
-        return Stream(self.samples)
 
 
 @pytest.mark.parametrize("samples, accumulation", [(22, 1), (21, 2), (1, 1)])

@@ -6,11 +6,7 @@ from torch.nn import functional as F
 
 from safedist import Mean, SafedistError
 from tests.training.cases import Case, assert_same, error_of, layers
-
-
-def masked_errors(model, batch, threshold=0.3):
-    x, y, _ = batch
-    return (model(x) - y).square()[y > threshold]
+from tests.training.losses import Mixed, masked_errors
 
 
 class Masked(Case):
@@ -34,18 +30,6 @@ def test_a_mean_over_valid_elements(ranks, threshold, accumulation):
 @pytest.mark.parametrize("batch_size, accumulation", [(5, 2), (3, 3), (1, 4), (7, 9)])
 def test_accumulation_with_a_short_last_window(ranks, batch_size, accumulation):
     assert assert_same(ranks, Case(batch_size=batch_size, accumulation=accumulation)) == []
-
-
-class Mixed(Case):
-    def loss(self, model, batch, step):
-        high, higher = masked_errors(model, batch), masked_errors(model, batch, 1.0)
-        means = {"high": Mean(high.sum(), torch.tensor(len(high))), "higher": Mean(2 * higher.sum(), len(higher))}
-        return {"all": F.l1_loss(model(batch[0]), batch[1]), "masked": means}
-
-    def plain_loss(self, model, batch, step):
-        high, higher = masked_errors(model, batch), masked_errors(model, batch, 1.0)
-        means = high.sum() / max(len(high), 1) + 2 * higher.sum() / max(len(higher), 1)
-        return F.l1_loss(model(batch[0]), batch[1]) + means
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
