@@ -1,3 +1,3 @@
-from safedist._cli.commands import main
+from safedist._cli import main
 
 main()

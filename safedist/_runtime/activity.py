@@ -56,6 +56,6 @@ def users_frames(frame: FrameType | None = None, most: int = 6) -> str:
     """The innermost frames of the user's own code, as a traceback shows them."""
     stack = reversed(traceback.extract_stack(frame))
     # What lies outside the command is the library that parsed it.
-    inside = takewhile(lambda entry: not entry.filename.startswith(f"{_PACKAGE}/_cli/"), stack)
+    inside = takewhile(lambda entry: not entry.filename.startswith(f"{_PACKAGE}/_launch/"), stack)
     frames = [entry for entry in inside if is_users(entry.filename)][:most]
     return "".join(traceback.format_list(frames[::-1])).rstrip()

@@ -119,7 +119,7 @@ def start(project, tmp_path):
 
 
 def _main(arguments, folder, outputs):
-    from safedist._cli.commands import main
+    from safedist._cli import main
 
     os.chdir(folder)
     for number, path in enumerate(outputs, start=1):

@@ -131,7 +131,7 @@ def test_mistake_gets_one_line(command, message):
 
 def test_processes_follow_the_gpus_unless_the_device_is_the_cpu(monkeypatch):
     from safedist import SafedistError
-    from safedist._cli.launcher import count_processes
+    from safedist._launch.launcher import count_processes
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert [count_processes(None, "auto"), count_processes(3, "auto"), count_processes(5, "cpu")] == [4, 3, 5]

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from safedist import TrainerConfig
-from safedist._cli.building import build_trainer
-from safedist._cli.recipe import load_recipe
+from safedist._recipe.building import build_trainer
+from safedist._recipe.loading import load_recipe
 from tests.cli.harness import safedist
 from tests.run_folder import log_of
 

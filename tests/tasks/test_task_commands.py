@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from safedist._cli import jobs
-from safedist._cli.recipe import load_recipe
+from safedist._recipe import jobs
+from safedist._recipe.loading import load_recipe
 from tests.cli.harness import safedist
 from tests.tasks.drawn import blocks, save, write_market, write_set
 from tests.tasks.runs import build

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from safedist._cli.overrides import Override, apply_override, parse_override
-from safedist._cli.parsing import read_yaml
-from safedist._cli.shipped import shipped_recipes
-from safedist._cli.tree import TARGET, dotted, is_node, merged, nearest_key, walk
+from safedist._recipe.parsing import Override, parse_override, read_yaml
+from safedist._recipe.tree import TARGET, Key, dotted, escaped, is_node, merged, nearest_key, walk
 from safedist._wording import suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
@@ -37,7 +36,7 @@ def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Reci
     for change in sorted(changes, key=lambda change: change.key[-1] != TARGET):
         if change.key[0] not in SECTIONS:
             raise SafedistError(f"{dotted(change.key)} is not a key. {_nearest(dotted(change.key), values)}")
-        apply_override(values, change.key, change.value)
+        _apply_override(values, change.key, change.value)
     _check_sections(values)
     typed = {dotted(change.key): change.text for change in changes}
     return Recipe(values, list(dict.fromkeys([*import_paths, os.getcwd()])), typed)
@@ -102,7 +101,7 @@ def _follow_again(values: dict[str, Any], changes: list[Override]) -> None:
     for key, source in follows.items():
         sources = [f"{name}." for name in (_STEPS_DEPEND_ON if str(source).startswith("steps:") else [source])]
         if any(one.startswith(other) or other.startswith(one) for one in sources for other in changed):
-            apply_override(values, tuple(str(key).split(".")), f"${{{source}}}")
+            _apply_override(values, tuple(str(key).split(".")), f"${{{source}}}")
 
 
 def _nearest(key: str, values: dict[str, Any]) -> str:
@@ -125,3 +124,47 @@ def _check_sections(values: dict[str, Any]) -> None:
     for name in values["run"]:
         if name not in RUN_KEYS:
             raise SafedistError(f"run.{name} is not a key. {nearest_key(('run', name), RUN_KEYS)}")
+
+
+@cache
+def shipped_recipes() -> dict[str, Path]:
+    """Each recipe's file by its name, such as `reid/small`."""
+    # A wheel holds them inside the package, and a checkout beside it.
+    packaged = Path(__file__).parent / "shipped"
+    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "recipes"
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.yaml"))}
+
+
+def _apply_override(values: dict[str, Any], key: Key, value: Any) -> None:
+    if key == ("trainer",) and isinstance(value, str):
+        value = {TARGET: value}
+    if key[-1] == TARGET and len(key) > 1:
+        key, value = key[:-1], {TARGET: value}
+    holder: Any = values
+    for depth, part in enumerate(key):
+        if isinstance(holder, list) and str(part).isdecimal() and int(part) < len(holder):
+            name: Any = int(part)
+            old = holder[name]
+        elif isinstance(holder, dict):
+            name = int(part) if str(part).isdecimal() and int(part) in holder else part
+            old = holder.get(name)
+        else:
+            raise SafedistError(f"cannot set {dotted(key)}: {dotted(key[:depth])} is {holder!r}, which has no {part}.")
+        if depth == len(key) - 1:
+            holder[name] = merged(old, value)
+        elif old is None:
+            holder[name] = {}
+        holder = holder[name]
+
+
+def load_run(run: Path, overrides: Sequence[str]) -> Recipe:
+    """The recipe of a finished run, without what only served to start its training."""
+    if not os.path.isfile(run / "recipe.yaml"):
+        problem = "has no recipe.yaml" if os.path.isdir(run) else "is not a folder"
+        raise SafedistError(f"{run} {problem}. Give the folder of a run that `safedist launch RECIPE` made.")
+    recipe = load_recipe(run / "recipe.yaml", overrides)
+    recipe.values["scheduler"] = None
+    recipe.values["run"] |= {"output_dir": escaped(str(run)), "init_from": None, "trackers": []}
+    if "pretrained" in recipe.values["model"]:
+        recipe.values["model"]["pretrained"] = False
+    return recipe

@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from safedist._cli.attempt import WORKER_MODULE
-from safedist._cli.cluster import Cluster
-from safedist._cli.supervisor import Agent, Supervisor
-from safedist._cli.worker import Job, import_quickly, perform
+from safedist._launch import worker
+from safedist._launch.cluster import Cluster
+from safedist._launch.supervisor import Agent, Supervisor
+from safedist._launch.worker import Job, import_quickly, perform
 from safedist._runtime.failures import REPORT_FOLDER_VARIABLE, exit_now
 from safedist._runtime.notices import say
 from safedist.errors import SafedistError
@@ -62,7 +62,7 @@ def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE) -> None
         (folder / "job").write_bytes(pickle.dumps(tuple(job)))
         os.environ[REPORT_FOLDER_VARIABLE] = str(folder / "reports")
         flags += [f"--nproc-per-node={processes}", f"--log-dir={folder / 'logs'}"]
-        agent = Agent([*flags, "-m", WORKER_MODULE, str(os.getpid()), str(folder / "job")])
+        agent = Agent([*flags, "-m", worker.__name__, str(os.getpid()), str(folder / "job")])
         if cluster.has_other_machines:
             say(f"Meeting the other machines at {cluster.address}")
         status = Supervisor(agent, folder / "reports", processes, cluster).watch()

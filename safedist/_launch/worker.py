@@ -21,9 +21,10 @@ from safedist.errors import SafedistWarning
 
 
 class Job(NamedTuple):
-    """A function of jobs.py and its arguments, or `script` with a file and its own."""
+    """A call for each rank to make. The function goes by name, since its module may import torch."""
 
-    name: str
+    module: str
+    function: str
     arguments: tuple[Any, ...]
 
 
@@ -31,10 +32,7 @@ def perform(job: Job) -> None:
     _show_warnings_plainly()
     now.rank = int(os.environ.get("RANK", 0))
     try:
-        if job.name == "script":
-            _run_script(*job.arguments)
-        else:
-            getattr(import_quickly("safedist._cli.jobs"), job.name)(*job.arguments)
+        getattr(import_quickly(job.module), job.function)(*job.arguments)
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED_STATUS) from None
     except Exception as error:
@@ -52,7 +50,7 @@ def import_quickly(name: str) -> ModuleType:
         gc.enable()
 
 
-def _run_script(script: str, *arguments: str) -> None:
+def run_script(script: str, *arguments: str) -> None:
     sys.argv = [script, *arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     runpy.run_path(os.path.abspath(script), run_name="__main__")

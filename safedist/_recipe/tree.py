@@ -1,5 +1,6 @@
 """Nested mappings and lists, as a recipe holds them."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -55,3 +56,12 @@ def merged(base: Any, changes: Any) -> Any:
     if TARGET in changes and changes[TARGET] != base.get(TARGET):
         return changes
     return base | {name: merged(base.get(name), value) for name, value in changes.items()}
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, str) and "${" in value
+
+
+def escaped(text: str) -> str:
+    """The text, written so that nothing in it is taken for a reference."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

@@ -1,39 +1,37 @@
 """Resolving `${data.size}`, `${dataset:num_classes}` and `${steps:total}`."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from functools import reduce
+from numbers import Integral, Real
 from operator import attrgetter, getitem
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
 
 import omegaconf
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from safedist._cli.run_section import run_config
-from safedist._cli.tree import Key, dotted, map_leaves, walk
+from safedist._recipe.loading import SECTIONS, Recipe
+from safedist._recipe.parsing import dump_yaml, names_a_folder, parse_yaml
+from safedist._recipe.tree import Key, dotted, escaped, is_plain, is_reference, map_leaves, walk
 from safedist._wording import suggestion
+from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 # omegaconf 2.4 gave the function its old name back, and deprecated the other.
 _REGISTER = "register_new_resolver" if omegaconf.__version__.startswith("2.3") else "register_resolver"
-
-
-def is_reference(value: Any) -> bool:
-    return isinstance(value, str) and "${" in value
-
-
-def escaped(text: str) -> str:
-    """The text, written so that nothing in it is taken for a reference."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+_WHOLE_REFERENCE = re.compile(r"\$\{(\w[\w.]*|steps:\w+)\}")
 
 
 class References:
     """Gives any part of a recipe with its references resolved. `data` builds the data object on its first call."""
 
     def __init__(self, values: dict[str, Any], data: Callable[[], Any]) -> None:
-        self._values, self._data = values, data
+        self._values: Any = values
+        self._data = data
         self._failure: BaseException | None = None
         try:
             self._config = OmegaConf.create(values)
@@ -41,7 +39,7 @@ class References:
             raise SafedistError(f"{error.full_key}: {_first_line(error)}. Write a literal ${{ as \\${{.") from None
 
     def resolve(self, *key: str | int) -> Any:
-        return map_leaves(self._leaf, _at(self._values, key), key)
+        return map_leaves(self._leaf, reduce(getitem, key, self._values), key)
 
     def _leaf(self, key: Key, written: Any) -> Any:
         if not is_reference(written):
@@ -49,7 +47,7 @@ class References:
         for name, resolver in (("dataset", self._dataset), ("steps", self._steps)):
             getattr(OmegaConf, _REGISTER)(name, self._keeping_failure(resolver), replace=True)
         try:
-            value = _at(self._config, key)
+            value = reduce(getitem, key, self._config)
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except (OmegaConfBaseException, RecursionError) as error:
             if self._failure:
@@ -103,9 +101,53 @@ class References:
         return min(total, config.max_steps or total)
 
 
-def _at(holder: Any, key: Key) -> Any:
-    return reduce(getitem, key, holder)
-
-
 def _first_line(error: BaseException) -> str:
     return "it refers to itself" if isinstance(error, RecursionError) else str(error).partition("\n")[0].rstrip(".")
+
+
+def run_config(settings: dict[str, Any]) -> TrainerConfig:
+    """The `run` section as a TrainerConfig. Its errors name the keys as a recipe writes them."""
+    hints = get_type_hints(TrainerConfig)
+    # A number in quotes, or from an environment variable, is text.
+    settings = {
+        name: parse_yaml(value, f"run.{name}")
+        if isinstance(value, str) and {hints[name], *get_args(hints[name])} & {int, float, bool}
+        else value
+        for name, value in settings.items()
+    }
+    try:
+        return TrainerConfig(**settings)
+    except SafedistError as error:
+        keys = r"^\w+(?= must| needs)|(?<=Set )\w+|(?<=or )max_epochs"
+        raise SafedistError(re.sub(keys, r"run.\g<0>", str(error))) from None
+
+
+def recipe_text(recipe: Recipe, references: References) -> str:
+    """The recipe with values in place of references, in a form that works from any working folder."""
+    follows = {}
+
+    def saved(key: Key, written: Any) -> Any:
+        value = references.resolve(*key)
+        if is_reference(written):
+            value = map_leaves(_as_builtin, value)
+            if not is_plain(value):
+                return written
+            if found := _WHOLE_REFERENCE.fullmatch(written):
+                follows[dotted(key)] = found[1]
+        return map_leaves(_as_written, value, key)
+
+    values = {name: map_leaves(saved, recipe.values[name], (name,)) for name in SECTIONS if name in recipe.values}
+    return dump_yaml(values | {"import_paths": recipe.import_paths} | ({"follows": follows} if follows else {}))
+
+
+def _as_builtin(key: Key, value: Any) -> Any:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return str(value) if isinstance(value, str | Path) else value
+
+
+def _as_written(key: Key, value: Any) -> Any:
+    is_path = names_a_folder(key) or (isinstance(value, str) and str(key[-1]).endswith(("path", "file")))
+    if is_path and type(value) in (str, int) and os.path.exists(path := os.path.expanduser(str(value))):
+        value = os.path.abspath(path)
+    return escaped(value) if isinstance(value, str) else value

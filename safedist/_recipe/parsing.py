@@ -1,11 +1,13 @@
-"""YAML as people type it, turned into plain values within the limits of a recipe."""
+"""YAML and `KEY=VALUE` as people type them, turned into plain values within the limits of a recipe."""
 
+import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+from safedist._recipe.tree import Key, dotted
 from safedist.errors import SafedistError
 
 MOST_BYTES = 1 << 20
@@ -21,6 +23,9 @@ _STRAYS = {
     "\xa0": "There is a no-break space here, as pasted text often has. Type a plain one.",
     "```": "Remove the lines of ``` around the recipe.",
 }
+OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w-]+(?:\.[\w-]+|\[\d+\])*)=(?P<text>.*)", re.DOTALL)
+# Not `path`: timm's drop_path is a number.
+_FOLDER_NAME = re.compile(r"(.*_)?(root|folder|dir)|init_from")
 
 
 def read_yaml(path: Path) -> Any:
@@ -152,3 +157,32 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 def dump_yaml(values: Any) -> str:
     """Text that `parse_yaml`, and any other reader of YAML, reads back as the values."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
+
+
+class Override(NamedTuple):
+    key: Key
+    value: Any
+    text: str
+
+
+def names_a_folder(key: Key) -> bool:
+    return bool(_FOLDER_NAME.fullmatch(str(key[-1])))
+
+
+def parse_override(argument: str) -> Override:
+    if not (found := OVERRIDE.fullmatch(argument)):
+        raise SafedistError(f"{argument!r} is not KEY=VALUE. Write it like run.max_steps=100, with no space around =.")
+    key, text = tuple(re.findall(r"[\w-]+", found["key"])), found["text"]
+    if len(key) > MOST_DEPTH:
+        raise SafedistError(f"{dotted(key[:3])}... is nested more than {MOST_DEPTH} deep, the limit of a recipe.")
+    if not text.strip():
+        raise SafedistError(f"{argument} has no value. Give one, or null; if it came from a variable, that is empty.")
+    is_structure = text.lstrip().startswith(("[", "{"))
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if names_a_folder(key) and not (is_quoted or text in ("null", "None") or re.fullmatch(r"\[.*\]|\{.*:.*\}", text)):
+        # A shell leaves ~ alone after `data.root=`.
+        return Override(key, os.path.expanduser(text), text)
+    if is_structure or is_quoted or re.fullmatch(r"\s*(~|[-+.\w]*\w\.?|\([-+.,\w ]*\))\s*", text):
+        return Override(key, parse_yaml(text, dotted(key)), text)
+    # In YAML, ` #` would start a comment and `: ` a mapping.
+    return Override(key, text, text)

@@ -4,19 +4,17 @@ import json
 import os
 import sys
 import tempfile
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from safedist._cli import launcher
-from safedist._cli.cluster import Cluster
-from safedist._cli.overrides import OVERRIDE
-from safedist._cli.recipe import Recipe, load_recipe
-from safedist._cli.references import escaped
-from safedist._cli.saving import load_run
-from safedist._cli.shipped import description, shipped_recipes
-from safedist._cli.worker import Job, exit_on_signals
+from safedist._launch import launcher, worker
+from safedist._launch.cluster import Cluster
+from safedist._recipe.loading import Recipe, load_recipe, load_run, shipped_recipes
+from safedist._recipe.parsing import OVERRIDE
+from safedist._recipe.tree import escaped
 from safedist._wording import printable, suggestion
 from safedist.errors import SafedistError
 
@@ -49,6 +47,7 @@ def _spelling(flag: str) -> str:
 
 @app.command(context_settings={"token_normalize_func": _spelling})
 def launch(
+    context: typer.Context,
     target: Annotated[str, typer.Argument(metavar="RECIPE|SCRIPT.py", help="A YAML file, a shipped name or a script.")],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, or after -- a script's arguments.")
@@ -70,24 +69,14 @@ def launch(
     standalone: Annotated[bool, typer.Option("--standalone", hidden=True)] = False,
 ) -> None:
     """Train a recipe, or run a script, on one process or several."""
-    cluster = Cluster(
-        nnodes,
-        node_rank,
-        master_addr,
-        master_port,
-        local_addr,
-        rdzv_backend,
-        rdzv_endpoint,
-        rdzv_id,
-        rdzv_conf,
-        max_restarts,
-    )
+    cluster = Cluster(**{field.name: context.params[field.name] for field in fields(Cluster)})
     if target.endswith(".py"):
         if not os.path.isfile(target):
             raise SafedistError(f"there is no script {target}.")
         if resume:
             raise SafedistError('--resume is for recipes. In a script, call trainer.fit(resume="auto").')
-        launcher.launch(Job("script", (target, *(arguments or []))), launcher.count_processes(nproc), cluster)
+        script = worker.Job(worker.__name__, "run_script", (target, *(arguments or [])))
+        launcher.launch(script, launcher.count_processes(nproc), cluster)
         return
     recipe = load_recipe(target, arguments or [])
     if cluster.may_restart:
@@ -97,7 +86,7 @@ def launch(
                 "--resume PATH; run.init_from=PATH starts from other weights."
             )
         resume = "auto"
-    launcher.launch(Job("train", (recipe, resume)), _processes(nproc, recipe), cluster)
+    launcher.launch(_job("train", recipe, resume), _processes(nproc, recipe), cluster)
 
 
 @app.command()
@@ -107,7 +96,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Show which loss trains which module, without training. Exits with 1 on a finding."""
-    launcher.launch(Job("check", (load_recipe(recipe, overrides or []), as_json)))
+    launcher.launch(_job("check", load_recipe(recipe, overrides or []), as_json))
 
 
 @app.command()
@@ -123,8 +112,8 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="safedist-verify-") as name:
         folder, verdict_file = Path(name), Path(name, "verdict.json")
         loaded.values["run"] |= {"output_dir": escaped(name), "precision": "fp32", "compile": False, "trackers": []}
-        launcher.launch(Job("record", (loaded, folder, steps)))
-        launcher.launch(Job("compare", (loaded, folder, steps, verdict_file)), processes)
+        launcher.launch(_job("record", loaded, folder, steps))
+        launcher.launch(_job("compare", loaded, folder, steps, verdict_file), processes)
         verdict = json.loads(verdict_file.read_text())
     print(printable(verdict["text"]))
     raise typer.Exit(0 if verdict["same"] else 1)
@@ -134,7 +123,7 @@ def verify(
 def evaluate(run: Run, overrides: Overrides = None, nproc: Nproc = None, checkpoint: Checkpoint = None) -> None:
     """Score a run, and print the metrics as one line of JSON."""
     recipe = load_run(run, overrides or [])
-    launcher.launch(Job("evaluate", (recipe, run, checkpoint)), _processes(nproc, recipe))
+    launcher.launch(_job("evaluate", recipe, run, checkpoint), _processes(nproc, recipe))
 
 
 @app.command()
@@ -152,7 +141,7 @@ def predict(
     for path in paths:
         if not os.path.exists(path):
             raise SafedistError(f"there is no file or folder {path}.")
-    launcher.launch(Job("predict", (recipe, run, checkpoint, paths, out)))
+    launcher.launch(_job("predict", recipe, run, checkpoint, paths, out))
 
 
 @app.command()
@@ -161,11 +150,16 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print
     shipped = shipped_recipes()
     if name is None:
         for each, path in shipped.items():
-            print(f"{each:{max(map(len, shipped))}}  {description(path)}")
+            about = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+            print(f"{each:{max(map(len, shipped))}}  {about}")
     elif found := shipped.get(name.removesuffix(".yaml")):
         print(found.read_text(encoding="utf-8"), end="")
     else:
         raise SafedistError(f"there is no shipped recipe {name}. {suggestion(name, shipped)}")
+
+
+def _job(function: str, *arguments: Any) -> worker.Job:
+    return worker.Job("safedist._recipe.jobs", function, arguments)
 
 
 def _processes(nproc: int | None, recipe: Recipe, least: int = 1) -> int:
@@ -173,7 +167,7 @@ def _processes(nproc: int | None, recipe: Recipe, least: int = 1) -> int:
 
 
 def main() -> None:
-    exit_on_signals()
+    worker.exit_on_signals()
     launcher.quieten_torch()
     try:
         app(prog_name="safedist")

@@ -1,4 +1,4 @@
-"""What each rank does for a command. The launcher sends one of these functions to its ranks."""
+"""What each rank does with a recipe. A command has the launcher call one of these functions on its ranks."""
 
 import json
 import os
@@ -10,9 +10,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from safedist._cli.building import Builder, early_config
-from safedist._cli.recipe import Recipe
 from safedist._diagnosis import verify
+from safedist._recipe.building import Builder, early_config
+from safedist._recipe.loading import Recipe
 from safedist._reporting.report import write_report
 from safedist._reporting.run_files import SAMPLES, strict
 from safedist._runtime import notices, world

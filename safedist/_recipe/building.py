@@ -1,23 +1,20 @@
-"""From a recipe to a trainer."""
+"""From a recipe to a trainer, with its data, model, optimizers and schedulers."""
 
 import sys
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib import invalidate_caches
 from typing import Any, NoReturn
 
 from torch import nn
 
-from safedist._cli.nodes import Nodes, require_node
-from safedist._cli.optimizers import build_optimizers, build_schedulers, named_nodes, without_selectors
-from safedist._cli.recipe import Recipe
-from safedist._cli.references import References, is_reference
-from safedist._cli.run_section import run_config
-from safedist._cli.saving import recipe_text
-from safedist._cli.targets import locate
-from safedist._cli.tree import MISSING, TARGET, Key, dotted, is_node, walk
+from safedist._recipe.loading import Recipe
+from safedist._recipe.nodes import Nodes, locate, require_node, signature_of, unknown_key
+from safedist._recipe.references import References, recipe_text, run_config
+from safedist._recipe.tree import MISSING, TARGET, Key, dotted, is_node, is_reference, walk
 from safedist._runtime.randomness import seed_streams
-from safedist._wording import listing
+from safedist._wording import listing, suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 from safedist.trainer import SafeTrainer
@@ -28,6 +25,8 @@ _HANDED = {
     "scheduler": ("optimizer",),
 }
 _NOT_FROM_DATA = "cannot use ${dataset:...} or ${steps:...}: they come from the data."
+_SELECTORS = ("params", "groups")
+Parameters = dict[str, nn.Parameter]
 
 
 def build_trainer(recipe: Recipe) -> Any:
@@ -61,13 +60,13 @@ class Builder:
         for name in ("trainer", "data", "model"):
             require_node(values[name], (name,))
             outermost[name,] = values[name]
-        _require_trainer(locate(self._references.resolve("trainer", TARGET), "trainer"))
+        _require_trainer(locate(self._references.resolve("trainer", TARGET), ("trainer",)))
         for name in ("optimizer", "scheduler", "metrics"):
             if values.get(name) or name == "optimizer":
-                outermost |= named_nodes(self._without_nulls(values[name]), name)
+                outermost |= _named_nodes(self._without_nulls(values[name]), name)
         for key, node in walk(values):
             if is_node(node) and not is_reference(node[TARGET]) and node[TARGET] != MISSING:
-                own = without_selectors(node) if key[0] == "optimizer" and key in outermost else node
+                own = _without_selectors(node) if key[0] == "optimizer" and key in outermost else node
                 self._nodes.check(own, key, _HANDED.get(str(key[0]), ()) if key in outermost else ())
         if missing := [dotted(key) for key, value in walk(values) if value == MISSING]:
             raise SafedistError(f"the recipe needs {listing(missing)}. Add {missing[0]}=... to the command.")
@@ -113,9 +112,9 @@ class Builder:
         model = self._nodes.call(model_node, ("model",))
         if not isinstance(model, nn.Module):
             raise SafedistError(f"model: {model_node[TARGET]} gave {type(model).__name__}, not a torch.nn.Module.")
-        optimizer = build_optimizers(self._section("optimizer"), model, self._nodes)
+        optimizer = _optimizers(self._section("optimizer"), model, self._nodes)
         optional = {
-            "scheduler": build_schedulers(self._section("scheduler"), optimizer, self._nodes),
+            "scheduler": _schedulers(self._section("scheduler"), optimizer, self._nodes),
             "val_loader": loaders[1],
             "metrics": self._nodes.build(self._section("metrics") or None, ("metrics",)),
         }
@@ -146,3 +145,79 @@ class LazyLoader:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._load(), name)
+
+
+def _named_nodes(section: Any, name: str) -> dict[Key, dict[str, Any]]:
+    """The section's only node, or each of those that it names."""
+    if not is_node(section) and not (section and all(isinstance(node, dict) for node in section.values())):
+        require_node(section, (name,))
+    nodes: dict[Key, Any] = {(name,): section} if is_node(section) else {(name, n): v for n, v in section.items()}
+    for key, node in nodes.items():
+        require_node(node, key)
+    return nodes
+
+
+def _without_selectors(node: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in node.items() if name not in _SELECTORS}
+
+
+def _optimizers(section: dict[str, Any], model: nn.Module, nodes: Nodes) -> Any:
+    built = {
+        key[-1]: nodes.call(_without_selectors(node), key, _groups(node, key, model, nodes))
+        for key, node in _named_nodes(section, "optimizer").items()
+    }
+    return built["optimizer"] if is_node(section) else built
+
+
+def _groups(node: dict[str, Any], key: Key, model: nn.Module, nodes: Nodes) -> list[Any]:
+    """A parameter goes to the first group that names it. The rest, which have the optimizer's settings, come first."""
+    rest = _select(dict(model.named_parameters()), node.get("params") or "*", (*key, "params"))
+    written = node.get("groups") or []
+    if not isinstance(written, list) or not all(isinstance(group, dict) and "params" in group for group in written):
+        raise SafedistError(f'{dotted(key)}.groups must be a list like [{{params: "backbone.*", lr: 1e-5}}].')
+    if not written:
+        return list(rest.values())
+    signature = signature_of(locate(node[TARGET], key))
+    groups = []
+    for index, group in enumerate(written):
+        place = (*key, "groups", index)
+        chosen = _select(rest, group["params"], (*place, "params"))
+        rest = {name: parameter for name, parameter in rest.items() if name not in chosen}
+        settings = {"params": list(chosen.values())}
+        for name, value in _without_selectors(group).items():
+            if name not in signature.parameters and not signature.takes_any_key:
+                raise unknown_key((*place, name), node[TARGET], signature.parameters)
+            settings[name] = nodes.argument(value, signature.parameters.get(name), (*place, name))
+        groups.append(settings)
+    return [{"params": list(rest.values())}, *groups] if rest else groups
+
+
+def _select(parameters: Parameters, patterns: Any, key: Key) -> Parameters:
+    chosen: set[str] = set()
+    for pattern in map(str, patterns if isinstance(patterns, list) else [patterns]):
+        found = {name for name in parameters if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")}
+        if not found:
+            modules = dict.fromkeys(name.partition(".")[0] + ".*" * ("." in name) for name in parameters)
+            raise SafedistError(f"{dotted(key)}: no parameter is left for {pattern!r}. {suggestion(pattern, modules)}")
+        chosen |= found
+    return {name: parameter for name, parameter in parameters.items() if name in chosen}
+
+
+def _schedulers(section: dict[str, Any] | None, optimizers: Any, nodes: Nodes) -> Any:
+    if not section:
+        return None
+
+    def build(node: dict[str, Any], optimizer: Any, *name: str) -> Any:
+        key = ("scheduler", *name)
+        by_name = "optimizer" in signature_of(locate(node[TARGET], key)).parameters
+        # The schedulers inside a SequentialLR need the optimizer too.
+        return nodes.call(node, key, *[] if by_name else [optimizer], offered={"optimizer": optimizer})
+
+    names = list(optimizers) if isinstance(optimizers, dict) else []
+    if is_node(section):
+        return {name: build(section, optimizers[name]) for name in names} or build(section, optimizers)
+    for name in section:
+        if name not in names:
+            cure = f"The optimizers are {listing(names)}." if names else "With one optimizer, leave out the name."
+            raise SafedistError(f"scheduler.{name} has no optimizer of that name. {cure}")
+    return {name: build(node, optimizers[name], name) for name, node in section.items()}
