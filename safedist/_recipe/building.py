@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from safedist._recipe.loading import Recipe
+from safedist._recipe.loading import Recipe, recipe_text
 from safedist._recipe.nodes import Nodes, locate, require_node, signature_of, unknown_key
-from safedist._recipe.references import References, recipe_text, run_config
+from safedist._recipe.references import References, run_config
 from safedist._recipe.tree import MISSING, TARGET, Key, dotted, is_node, is_reference, walk
 from safedist._runtime.randomness import seed_streams
 from safedist._wording import listing, suggestion

@@ -1,14 +1,29 @@
-"""Finding a recipe, and merging it with those that it extends and with the command line. No code runs here."""
+"""A recipe's files: merging them with each other and with the command line, and the copy that a run keeps."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cache
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from safedist._recipe.parsing import Override, parse_override, read_yaml
-from safedist._recipe.tree import TARGET, Key, dotted, escaped, is_node, merged, nearest_key, walk
+from safedist._recipe.parsing import Override, dump_yaml, names_a_folder, parse_override, read_yaml
+from safedist._recipe.references import References, refuse_growth
+from safedist._recipe.tree import (
+    TARGET,
+    Key,
+    dotted,
+    escaped,
+    is_node,
+    is_plain,
+    is_reference,
+    map_leaves,
+    merged,
+    nearest_key,
+    walk,
+)
 from safedist._wording import suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
@@ -17,6 +32,7 @@ SECTIONS = ("trainer", "data", "model", "optimizer", "scheduler", "metrics", "ru
 RUN_KEYS = [field.name for field in fields(TrainerConfig)]
 MOST_EXTENDS = 32
 _KEYS = (*SECTIONS, "extends", "import_paths", "follows")
+_WHOLE_REFERENCE = re.compile(r"\$\{(\w[\w.]*|steps:\w+)\}")
 _STEPS_DEPEND_ON = ("data", "run.max_steps", "run.max_epochs", "run.accumulation_steps")
 
 
@@ -38,6 +54,7 @@ def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Reci
             raise SafedistError(f"{dotted(change.key)} is not a key. {_nearest(dotted(change.key), values)}")
         _apply_override(values, change.key, change.value)
     _check_sections(values)
+    refuse_growth(values)
     typed = {dotted(change.key): change.text for change in changes}
     return Recipe(values, list(dict.fromkeys([*import_paths, os.getcwd()])), typed)
 
@@ -155,6 +172,37 @@ def _apply_override(values: dict[str, Any], key: Key, value: Any) -> None:
         elif old is None:
             holder[name] = {}
         holder = holder[name]
+
+
+def recipe_text(recipe: Recipe, references: References) -> str:
+    """The recipe with values in place of references, in a form that works from any working folder."""
+    follows = {}
+
+    def saved(key: Key, written: Any) -> Any:
+        value = references.resolve(*key)
+        if is_reference(written):
+            value = map_leaves(_as_builtin, value)
+            if not is_plain(value):
+                return written
+            if found := _WHOLE_REFERENCE.fullmatch(written):
+                follows[dotted(key)] = found[1]
+        return map_leaves(_as_written, value, key)
+
+    values = {name: map_leaves(saved, recipe.values[name], (name,)) for name in SECTIONS if name in recipe.values}
+    return dump_yaml(values | {"import_paths": recipe.import_paths} | ({"follows": follows} if follows else {}))
+
+
+def _as_builtin(key: Key, value: Any) -> Any:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return str(value) if isinstance(value, str | Path) else value
+
+
+def _as_written(key: Key, value: Any) -> Any:
+    is_path = names_a_folder(key) or (isinstance(value, str) and str(key[-1]).endswith(("path", "file")))
+    if is_path and type(value) in (str, int) and os.path.exists(path := os.path.expanduser(str(value))):
+        value = os.path.abspath(path)
+    return escaped(value) if isinstance(value, str) else value
 
 
 def load_run(run: Path, overrides: Sequence[str]) -> Recipe:
