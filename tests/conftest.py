@@ -14,13 +14,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session")
-def pools():
-    """`pools[n].run(function, *args)` calls the function on n ranks, for n from 1 to 4."""
-    by_size = {world_size: Ranks(world_size) for world_size in (1, 2, 3, 4)}
+def pools_of_ranks(prepare=None):
+    by_size = {world_size: Ranks(world_size, prepare) for world_size in (1, 2, 3, 4)}
     yield by_size
     for pool in by_size.values():
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def pools():
+    """`pools[n].run(function, *args)` calls the function on n ranks, for n from 1 to 4."""
+    yield from pools_of_ranks()
+
+
+@pytest.fixture(scope="module")
+def command_pools():
+    """As `pools`, for `tests.commands`."""
+    yield from pools_of_ranks()
 
 
 @pytest.fixture(params=[2, 3], ids=["2-ranks", "3-ranks"])

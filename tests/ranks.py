@@ -9,12 +9,15 @@ import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import psutil
 
 # Forking from a process that has already imported torch saves seconds for each rank.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics", "timm", "pytest", "safedist.trainer"])
+CONTEXT.set_forkserver_preload(["tests.preloaded"])
+# The server starts with Python's own search path, from whichever folder a test is in.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 
 def free_port():
@@ -51,8 +54,10 @@ def become_rank(environment, folder):
     multiprocessing.set_start_method("fork", force=True)
 
 
-def _serve(connection, environment, folder):
+def _serve(connection, environment, folder, prepare):
     become_rank(environment, folder)
+    if prepare:
+        prepare()
     while True:
         function, args, kwargs = pickle.loads(connection.recv_bytes())
         try:
@@ -71,10 +76,10 @@ def kill_tree(pid):
 
 
 class Ranks:
-    """Processes that stay alive between calls, and are replaced after a failure."""
+    """Processes that stay alive between calls, and are replaced after a failure. Each calls `prepare` first."""
 
-    def __init__(self, world_size):
-        self.world_size = world_size
+    def __init__(self, world_size, prepare=None):
+        self.world_size, self.prepare = world_size, prepare
         self.processes, self.connections = [], []
 
     def _start(self):
@@ -83,7 +88,7 @@ class Ranks:
         for rank in range(self.world_size):
             ours, theirs = CONTEXT.Pipe()
             environment = rank_environment(rank, self.world_size, port)
-            process = CONTEXT.Process(target=_serve, args=(theirs, environment, self.folder.name))
+            process = CONTEXT.Process(target=_serve, args=(theirs, environment, self.folder.name, self.prepare))
             process.start()
             theirs.close()
             self.processes.append(process)

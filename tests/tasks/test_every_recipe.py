@@ -1,0 +1,60 @@
+"""Features crossed with the shipped recipes, through the command: each run is stopped, resumed, scored and used."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.commands import command, succeed
+from tests.run_folder import log_of, saved_steps
+from tests.tasks.tiny_recipes import RECIPES, task_of, write_data
+
+EVERY_RUN = ["data.workers=0", "run.device=cpu", "run.max_steps=4", "run.log_every=1"]
+# A feature is a list of overrides, and the recipes that meet it. To add one, add a line.
+FEATURES = {
+    "as-shipped": ([], RECIPES),
+    "bf16": (["run.precision=bf16"], ["demo"]),
+}
+TABLE = [(recipe, feature) for feature, (_, recipes) in FEATURES.items() for recipe in recipes]
+# The others move to one rank, which costs a third.
+MOVE_TO_THREE = {"reid/small", "depth/small", "detection/small"}
+# Each rank has a random stream of its own, so these losses depend on the number of ranks.
+DRAW_IN_THE_LOSS = {"detection/faster_rcnn_r50", "segmentation/bisenetv2", "segmentation/small"}
+
+
+def losses(run):
+    return {line["step"]: line["loss"] for line in log_of(run) if "loss" in line}
+
+
+def weights(run):
+    return {path.name: path.read_bytes() for path in run.glob("*.safetensors")}
+
+
+# One test for a row, so that its two runs are made once, also where several processes share the tests.
+@pytest.mark.parametrize(("recipe", "feature"), TABLE)
+def test_a_stopped_run_resumes_to_the_same_bytes_and_on_other_ranks(command_pools, tmp_path, recipe, feature):
+    two, other = command_pools[2], command_pools[3 if recipe in MOVE_TO_THREE else 1]
+    data, unbroken, stopped, moved = (tmp_path / name for name in ("data", "unbroken", "stopped", "moved"))
+    launch = ["launch", recipe, f"data.root={data}", *write_data(recipe, data), *EVERY_RUN, *FEATURES[feature][0]]
+
+    scores = succeed(two, *launch, f"run.output_dir={unbroken}")
+    assert command(two, *launch, f"run.output_dir={stopped}", stop_after=1).status == 143
+    (stop,) = saved_steps(stopped)
+    assert 0 < stop < 3
+    assert [line["epoch"] for line in log_of(unbroken) if "loss" in line] == [0, 0, 0, 1]
+    shutil.copytree(stopped, moved)
+
+    assert succeed(two, *launch, f"run.output_dir={stopped}", "--resume", "auto") == scores
+    assert losses(stopped) == losses(unbroken)
+    assert weights(stopped) == weights(unbroken) != {}
+
+    succeed(other, *launch, f"run.output_dir={moved}", "--resume", "auto")
+    assert list(losses(moved)) == list(losses(unbroken))
+    if recipe not in DRAW_IN_THE_LOSS:
+        # The same weights meet the same batches, so the losses differ by the rounding of their sums.
+        assert losses(moved) == pytest.approx(losses(unbroken), rel=2**-6 if "bf16" in feature else 1e-4)
+    assert json.loads(succeed(command_pools[1], "eval", stopped)) == pytest.approx(json.loads(scores), rel=1e-4)
+
+    task = task_of(recipe)
+    succeed(command_pools[1], "predict", moved, data / task.inputs, "--out", tmp_path / "out")
+    assert (tmp_path / "out" / task.prediction).is_file(), list((tmp_path / "out").iterdir())
