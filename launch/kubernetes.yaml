@@ -14,7 +14,15 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 20
+  backoffLimit: 4  # An error of the recipe or the code exits with 1. So does a pod whose peer vanished without warning.
+  podFailurePolicy:  # The first rule that fits decides.
+    rules:
+      - action: Ignore  # This pod was preempted, evicted or drained.
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: Ignore  # It saved and stopped because the other one was.
+        onExitCodes: {containerName: train, operator: In, values: [143]}
+      - action: FailJob  # The command line is wrong.
+        onExitCodes: {containerName: train, operator: In, values: [2]}
   podReplacementPolicy: Failed  # A new pod starts only after the old one has saved and gone.
   template:
     spec:

@@ -10,7 +10,8 @@
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # A requeued job keeps its id, and so finds its own checkpoints.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+# A cluster's KillOnBadExit or WaitTime would end a node that is still saving, and turn an error's status into 143.
+srun --kill-on-bad-exit=0 --wait=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     safedist launch "${1:?give a recipe}" "run.output_dir=runs/slurm-$SLURM_JOB_ID" "${@:2}" --resume auto \
     --nnodes "$SLURM_JOB_NUM_NODES" --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" \
     --rdzv-endpoint "$first_node:$((20000 + SLURM_JOB_ID % 10000))"

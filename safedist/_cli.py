@@ -15,6 +15,7 @@ from safedist._launch.cluster import Cluster
 from safedist._recipe.loading import Recipe, load_recipe, load_run, shipped_recipes
 from safedist._recipe.parsing import OVERRIDE
 from safedist._recipe.tree import escaped
+from safedist._runtime.notices import say
 from safedist._wording import printable, suggestion
 from safedist.errors import SafedistError
 
@@ -76,7 +77,7 @@ def launch(
         if resume:
             raise SafedistError('--resume is for recipes. In a script, call trainer.fit(resume="auto").')
         script = worker.Job(worker.__name__, "run_script", (target, *(arguments or [])))
-        launcher.launch(script, launcher.count_processes(nproc), cluster)
+        launcher.launch(script, launcher.count_processes(nproc, cluster=cluster), cluster)
         return
     recipe = load_recipe(target, arguments or [])
     if cluster.may_restart:
@@ -86,7 +87,7 @@ def launch(
                 "--resume PATH; run.init_from=PATH starts from other weights."
             )
         resume = "auto"
-    launcher.launch(_job("train", recipe, resume), _processes(nproc, recipe), cluster)
+    launcher.launch(_job("train", recipe, resume), launcher.count_processes(nproc, _device(recipe), cluster), cluster)
 
 
 @app.command()
@@ -108,7 +109,11 @@ def verify(
 ) -> None:
     """Compare one process with several, in float64. Exits with 1 where they differ."""
     loaded = load_recipe(recipe, overrides or [])
-    processes = _processes(nproc, loaded, least=2)
+    processes = nproc or max(launcher.count_devices(), 2)
+    if _device(loaded) == "auto" and launcher.lacks_devices(processes):
+        say(f"Comparing on the CPU, since this machine has fewer GPUs than the {processes} processes.")
+        loaded.values["run"]["device"] = "cpu"
+    launcher.count_processes(processes, _device(loaded))
     with tempfile.TemporaryDirectory(prefix="safedist-verify-") as name:
         folder, verdict_file = Path(name), Path(name, "verdict.json")
         loaded.values["run"] |= {"output_dir": escaped(name), "precision": "fp32", "compile": False, "trackers": []}
@@ -123,7 +128,7 @@ def verify(
 def evaluate(run: Run, overrides: Overrides = None, nproc: Nproc = None, checkpoint: Checkpoint = None) -> None:
     """Score a run, and print the metrics as one line of JSON."""
     recipe = load_run(run, overrides or [])
-    launcher.launch(_job("evaluate", recipe, run, checkpoint), _processes(nproc, recipe))
+    launcher.launch(_job("evaluate", recipe, run, checkpoint), launcher.count_processes(nproc, _device(recipe)))
 
 
 @app.command()
@@ -162,8 +167,8 @@ def _job(function: str, *arguments: Any) -> worker.Job:
     return worker.Job("safedist._recipe.jobs", function, arguments)
 
 
-def _processes(nproc: int | None, recipe: Recipe, least: int = 1) -> int:
-    return launcher.count_processes(nproc, recipe.values["run"].get("device", "auto"), least)
+def _device(recipe: Recipe) -> object:
+    return recipe.values["run"].get("device", "auto")
 
 
 def main() -> None:

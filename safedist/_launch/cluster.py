@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 
 import psutil
 
+from safedist._runtime.environment import use_interface, use_loopback
 from safedist.errors import SafedistError
 
 _LOOPBACK = "127.0.0.1"
@@ -64,7 +65,7 @@ class Cluster:
             return self
         for interface, addresses in psutil.net_if_addrs().items():
             if any(entry.address == own for entry in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                use_interface(interface)
         settings = [self.rdzv_conf] if self.rdzv_conf else []
         if self.rdzv_backend == "c10d" and "is_host" not in str(self.rdzv_conf) and _can_host(host, port or "29400"):
             settings.append("is_host=true")
@@ -73,21 +74,30 @@ class Cluster:
     @contextmanager
     def torchrun_flags(self) -> Iterator[list[str]]:
         """The flags, valid while the context is open. A job on one machine cannot be reached from another."""
+        # torchrun takes a flag's default from PET_FLAG. With these, the supervisor could not tell its ranks apart.
+        for name in ("PET_VIRTUAL_LOCAL_RANK", "PET_STANDALONE"):
+            os.environ.pop(name, None)
         if self.has_other_machines:
             # The agents' store outlives a restart. This gives each attempt a new one.
             os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-            given = asdict(self._with_own_address())
+            # Only the static back end reads --master-addr. With c10d, each machine would wait by itself.
+            given = asdict(self._with_own_address()) | {"rdzv_endpoint": self.address}
             yield [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
             return
         from torch.distributed import TCPStore
 
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", socket.if_indextoname(1))
+        if (nodes := os.environ.get("PET_NNODES", "1")) not in ("1", "1:1"):
+            raise SafedistError(
+                f"PET_NNODES is {nodes}, so this job was meant for several machines. Give --nnodes and the place to "
+                "meet as flags: safedist does not take them from torchrun's variables."
+            )
+        use_loopback()
         # torchrun's own store would listen on every interface. It shares this one, which already holds its port.
         listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
         store = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-        yield [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}", f"--max-restarts={self.max_restarts}"]
+        meeting = ["--rdzv-backend=static", f"--rdzv-endpoint={_LOOPBACK}:{store.port}", "--node-rank=0"]
+        yield [*meeting, f"--max-restarts={self.max_restarts}"]
 
 
 def _address_towards(host: str) -> str | None:
@@ -108,6 +118,9 @@ def _can_host(host: str, port: str) -> bool:
         return False
     try:
         socket.create_server((host, int(port))).close()
+    except socket.gaierror:
+        # Kubernetes publishes a pod's name only some time after the pod has started.
+        return host.partition(".")[0] == socket.gethostname().partition(".")[0]
     except (OSError, ValueError, OverflowError):
         return False
     return True

@@ -6,17 +6,20 @@ import os
 import pickle
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from safedist._launch import worker
 from safedist._launch.cluster import Cluster
 from safedist._launch.supervisor import Agent, Supervisor
 from safedist._launch.worker import Job, import_quickly, perform
+from safedist._runtime.environment import adopt_slurm_environment
 from safedist._runtime.failures import REPORT_FOLDER_VARIABLE, exit_now
 from safedist._runtime.notices import say
 from safedist.errors import SafedistError
 
 ONE_MACHINE = Cluster()
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # LOGLEVEL is torchrun's own variable, for those who want its log.
 _QUIET = "LOGLEVEL" not in os.environ
 
@@ -27,21 +30,43 @@ def quieten_torch() -> None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
-def count_processes(wanted: int | None, device: object = "cpu", least: int = 1) -> int:
+def count_processes(wanted: int | None, device: object = "cpu", cluster: Cluster = ONE_MACHINE) -> int:
     """`wanted`, or one for each GPU."""
     if wanted == 1 or (wanted and device == "cpu"):
         return wanted
-    # Another launcher has made this process a rank already.
-    if wanted is None and {"LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
-        return 1
-    gpus = import_quickly("torch").cuda.device_count()
-    processes = wanted or max(gpus, least)
-    if processes > gpus > 0 and device != "cpu":
+    if wanted is None and not cluster.has_other_machines:
+        adopt_slurm_environment()
+        # Another launcher has made this process a rank already.
+        if {"LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
+            return 1
+    processes = wanted or max(count_devices(), 1)
+    if device != "cpu" and lacks_devices(processes):
         raise SafedistError(
-            f"{processes} processes need {processes} GPUs, and this machine has {gpus}. "
+            f"{processes} processes need {processes} GPUs, and this machine has {count_devices()}. "
             "Lower --nproc, or set run.device=cpu."
         )
     return processes
+
+
+def count_devices() -> int:
+    return import_quickly("torch").accelerator.device_count()
+
+
+def lacks_devices(processes: int) -> bool:
+    """Whether ranks would have to share a GPU, which NCCL refuses."""
+    if not processes > count_devices() > 0 or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return False
+    torch = import_quickly("torch")
+    return torch.distributed.get_default_backend_for_device(torch.accelerator.current_accelerator()) == "nccl"
+
+
+def _usable_cores() -> int:
+    """A container sees all of its machine's cores, but gets only its quota of their time."""
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = _CPU_QUOTA.read_text().split()
+        return min(cores, int(quota) // int(period))
+    return cores
 
 
 def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE) -> None:
@@ -51,7 +76,9 @@ def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE) -> None
         return
     if sys.platform != "linux":
         raise SafedistError("several processes need Linux. Use --nproc 1.")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // processes, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(_usable_cores() // processes, 1)))
+    # Else a set of names would have another order on each rank.
+    os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
     if _QUIET:
         logging.disable()
     import_quickly("torch.distributed.run")

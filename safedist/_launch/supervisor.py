@@ -180,8 +180,10 @@ class Supervisor:
             return INTERRUPTED_STATUS
         error = self._agent.error
         if error and not (last.status and hasattr(error, "failures")):
-            last = self._exit_of_agent(error)
-            say(last.report)
+            failure = self._exit_of_agent(error)
+            say(failure.report)
+            # The ranks had saved and stopped because another machine was told to. That it is gone is no failure.
+            return last.status if last.status == INTERRUPTED_STATUS else failure.status
         return last.status
 
     def _follow(self, attempt: Attempt, is_restart: bool) -> Exit | None:

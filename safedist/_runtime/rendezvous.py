@@ -1,11 +1,13 @@
 """Finding the other ranks, under torchrun or srun."""
 
 import os
-import subprocess
+import socket
 import time
 import uuid
+from collections import Counter
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from safedist._wording import name_ranks
@@ -13,27 +15,7 @@ from safedist.errors import SafedistError
 
 # A short timeout_seconds is about training. Ranks may still need a while to import their libraries.
 _LEAST_SECONDS_TO_JOIN = 60
-
-
-def adopt_slurm_environment() -> None:
-    """Gives the tasks of `srun` the variables that torchrun would set."""
-    env = os.environ
-    # A batch script has SLURM_NTASKS too, but is only one process.
-    in_step = "SLURM_STEP_ID" in env or "MASTER_ADDR" in env
-    tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
-    if "WORLD_SIZE" in env or "SLURM_PROCID" not in env or not in_step or tasks == 1:
-        return
-    env.update(WORLD_SIZE=str(tasks), RANK=env["SLURM_PROCID"], LOCAL_RANK=env.get("SLURM_LOCALID", "0"))
-    job_and_step = int(env.get("SLURM_JOB_ID", 0)) * 16 + int(env.get("SLURM_STEP_ID", 0))
-    env.setdefault("MASTER_PORT", str(20000 + job_and_step % 10000))
-    if "MASTER_ADDR" in env:
-        return
-    if env.get("SLURM_STEP_NUM_NODES", "1") == "1":
-        env["MASTER_ADDR"] = "127.0.0.1"
-        env.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    else:
-        command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-        env["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+_SLURM_SHELL = "\nA shell from `srun --pty` is one task of several. For a single process in it, set WORLD_SIZE=1."
 
 
 def meet(timeout_seconds: float) -> tuple[dist.Store, int, int]:
@@ -60,6 +42,8 @@ def _welcome_all(store: dist.Store, size: int, seconds: float) -> str:
             raise SafedistError(
                 f"{name_ranks(absent)} did not build the trainer within {seconds:g} s of rank 0.\n"
                 "Every rank must build it. If they are only slow to start, raise timeout_seconds."
+                + _SLURM_SHELL
+                * ("SLURM_PTY_PORT" in os.environ)
             )
         for rank in absent:
             if store.check([f"safedist/hello/{rank}"]):
@@ -74,3 +58,21 @@ def _await_welcome(store: dist.Store, rank: int) -> str:
     prefix = store.get(f"safedist/welcome/{token}").decode()
     store.set(f"{prefix}/joined/{rank}", "")
     return prefix
+
+
+def refuse_shared_devices(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+    """NCCL needs a GPU for each rank. Counting cannot tell: a launcher may show each rank only its own, as number 0."""
+    module = torch.get_device_module(device)
+    properties = module.get_device_properties(device) if hasattr(module, "get_device_properties") else None
+    identity = getattr(properties, "uuid", None)
+    if not identity or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        identity = f"of rank {rank}"
+    # NCCL takes ranks with different host ids for ranks of different machines.
+    store.set(f"device/{rank}", f"{identity} on {os.environ.get('NCCL_HOSTID') or socket.gethostname()}")
+    places = [place.decode() for place in store.multi_get([f"device/{other}" for other in range(size)])]
+    place, holders = Counter(places).most_common(1)[0]
+    if holders > 1:
+        ranks = name_ranks(other for other in range(size) if places[other] == place)
+        raise SafedistError(
+            f"{ranks} have the same {device.type} device, {place}. Start one rank for each, or set device to 'cpu'."
+        )

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from safedist._runtime.activity import now
+from safedist._runtime.environment import adopt_slurm_environment
 from safedist._runtime.failures import report_uncaught_errors
 from safedist._runtime.lifetime import exit_with_parent
-from safedist._runtime.rendezvous import adopt_slurm_environment, meet
+from safedist._runtime.rendezvous import meet, refuse_shared_devices
 from safedist._runtime.tuning import new_threads_wait_their_turn
 from safedist._runtime.watchdog import Watchdog
 from safedist.errors import SafedistError
@@ -63,17 +64,20 @@ def local_rank() -> int:
 
 
 def choose_device(wanted: str) -> torch.device:
+    """`wanted` is "auto", "cpu" or the name of torch's accelerator."""
     adopt_slurm_environment()
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    accelerator = None if wanted == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None and wanted in ("auto", "cpu"):
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise SafedistError("device is 'cuda', but torch finds no GPU. Check the driver, or set device to 'cpu'.")
-    gpus = torch.cuda.device_count()
-    # A program that joined over gloo may share a GPU, and Slurm may show each task only its own.
-    if not dist.is_initialized() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
-        raise SafedistError(f"this machine has more ranks than its {gpus} GPUs. Start fewer, or set device to 'cpu'.")
-    torch.cuda.set_device(local_rank() % gpus)
-    return torch.device("cuda", local_rank() % gpus)
+    if accelerator is None or wanted not in ("auto", accelerator.type):
+        found = f"torch's accelerator is {accelerator.type!r}" if accelerator else "torch finds no GPU"
+        cure = "Give no number: each rank picks its own" if ":" in wanted else "Check the name and the driver"
+        raise SafedistError(f"device is {wanted!r}, but {found}. {cure}, or set device to 'auto' or 'cpu'.")
+    # srun and torchrun can show each rank only its own device, and ranks that joined over gloo may share one.
+    devices = torch.accelerator.device_count()
+    if devices > 1:
+        torch.accelerator.set_device_index(local_rank() % devices)
+    return torch.device(accelerator.type, local_rank() % devices)
 
 
 def join(device: torch.device, timeout_seconds: float) -> None:
@@ -81,7 +85,10 @@ def join(device: torch.device, timeout_seconds: float) -> None:
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         now.rank = int(os.environ.get("RANK", 0))
         store, own_rank, ranks = meet(timeout_seconds)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        backend = dist.get_default_backend_for_device(device)
+        if backend != "gloo":
+            refuse_shared_devices(store, own_rank, ranks, device)
+            backend = f"cpu:gloo,{device.type}:{backend}"
         dist.init_process_group(
             backend, store=store, rank=own_rank, world_size=ranks, timeout=_outlast(timeout_seconds)
         )
@@ -118,7 +125,10 @@ def own_group(purpose: Purpose, device: torch.device) -> dist.ProcessGroup:
     """One of safedist's groups. The default group is left to the user."""
     groups = _current().groups
     if (purpose, device.type) not in groups:
-        backend = "nccl" if device.type == "cuda" and "nccl" in dist.get_backend_config() else "gloo"
+        backend, joined = dist.get_default_backend_for_device(device), dist.get_backend_config()
+        # A program that joined over another back end may have ranks that share a device.
+        if device.type == "cpu" or (f"{device.type}:" in joined and backend not in joined):
+            backend = "gloo"
         with new_threads_wait_their_turn() if backend == "gloo" else nullcontext():
             groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
     return groups[purpose, device.type]

@@ -133,7 +133,8 @@ def test_processes_follow_the_gpus_unless_the_device_is_the_cpu(monkeypatch):
     from safedist import SafedistError
     from safedist._launch.launcher import count_processes
 
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
     assert [count_processes(None, "auto"), count_processes(3, "auto"), count_processes(5, "cpu")] == [4, 3, 5]
     with pytest.raises(SafedistError, match="this machine has 4"):
         count_processes(5, "auto")
