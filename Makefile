@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-combinations lint bench
 
 demo: .venv/.installed
 	$(BIN)/safedist launch demo --nproc 2
@@ -9,6 +9,10 @@ demo: .venv/.installed
 # Many tests wait for a signal or a timeout, so two run at once. Idle OpenMP threads must then not spin.
 test: .venv/.installed-dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+DRAWS ?= 1000
+test-combinations:
+	SAFEDIST_DRAWS=$(DRAWS) $(MAKE) test ARGS='tests/training/test_drawn_combinations.py $(ARGS)'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,15 +1,13 @@
-"""Features drawn together at random, and the order of collectives that they lead to."""
+"""The order of collectives that features lead to in combination."""
 
 import json
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 from safedist import Mean, all_gather
-from tests.training.cases import Case, assert_same, fit, layers
+from tests.training.cases import Case, fit, layers
 
 
 class Drawn(Case):
@@ -39,30 +37,6 @@ class Drawn(Case):
         scalars, errors = self.terms(model, batch, step, lambda value: value)
         values = [*scalars.values(), *([] if errors is None else [errors.sum() / max(len(errors), 1)])]
         return sum(values) if values else None
-
-
-@st.composite
-def cases(draw):
-    accumulation = draw(st.integers(1, 3))
-    return {
-        "samples": draw(st.integers(1, 20)),
-        "batch_size": draw(st.integers(1, 9)),
-        "accumulation": accumulation,
-        "threshold": draw(st.sampled_from([-9.0, 0.0, 1.5, 9.0])),
-        "routed": draw(st.lists(st.integers(0, 19), max_size=5)),
-        "idle_steps": draw(st.lists(st.integers(0, 5), max_size=4)),
-        "scalar": draw(st.booleans()),
-        # These two span one batch, where the plain loop's batch is the whole window.
-        "meeting": accumulation == 1 and draw(st.booleans()),
-        "norm": accumulation == 1 and draw(st.booleans()),
-        "max_grad_norm": draw(st.sampled_from([None, 0.3])),
-    }
-
-
-@settings(max_examples=60)
-@given(world_size=st.integers(1, 4), drawn=cases())
-def test_any_combination_equals_the_plain_loop(pools, world_size, drawn):
-    assert_same(pools[world_size], Drawn(steps=6, **drawn))
 
 
 class Wide(Drawn):

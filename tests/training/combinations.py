@@ -1,0 +1,212 @@
+"""Features of training that are drawn together, as written for safedist and for a plain loop.
+
+To add a feature, give it a line in FEATURES. A field of `TrainerConfig` that must not change the result needs no more.
+Any other is an attribute of `Combination`, used where the model, the loss, the trainer or the plain loop is made.
+"""
+
+import random
+import signal
+from collections import defaultdict
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, default_collate
+
+from safedist import Mean, all_gather
+from tests.training.cases import Case, layers
+from tests.training.loaders import Stream
+
+EITHER = [False, True]
+# The values to draw from, or a function that draws.
+FEATURES = {
+    "world_size": [1, 2, 2, 3, 3, 4],
+    "samples": range(1, 21),
+    "batch_size": range(1, 10),
+    "accumulation": [1, 1, 1, 2, 3],
+    "loading": ["in order", "shuffled", "uneven sampler", "stream", "ready-made"] * 3 + ["workers"],
+    # The model.
+    "norm": EITHER,
+    "tied": EITHER,
+    "channels_last": EITHER,
+    "idle_head": EITHER,
+    "dropout": [0.0] * 7 + [0.3],
+    # The loss: which samples reach the expert, which elements and steps have the masked term, and the other terms.
+    "routed": lambda chance: chance.sample(range(20), chance.randint(0, 5)),
+    "threshold": [-9.0, 0.0, 1.5, 9.0],
+    "idle_steps": lambda chance: chance.sample(range(6), chance.randint(0, 4)),
+    "scalar": EITHER,
+    "meeting": EITHER,
+    # The update.
+    "algorithm": ["SGD", "AdamW"],
+    "kernel": ["plain", "foreach", "fused"],
+    "precision": ["fp32", "fp32", "fp32", "fp32", "bf16", "fp16"],
+    "clipped": EITHER,
+    # The stop.
+    "stop_at": range(1, 5),
+    "stop_by": ["max_steps", "stop", "signal"],
+    "resume_on": [None, None, None, None, 1, 2, 3, 4],
+}
+# Where the first holds, the second is forced.
+LIMITS = [
+    # These two span one batch, where the plain loop's batch is the whole window.
+    (lambda drawn: drawn["accumulation"] > 1, {"norm": False, "meeting": False}),
+    # Workers are forked for each epoch, so short epochs would take most of the test's time.
+    (lambda drawn: drawn["loading"] == "workers", {"samples": 19, "batch_size": 3}),
+]
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Keeps fp16's first scale from overflowing, which a rank's part of a gradient may do a step later than the whole.
+GAIN = 2**-6
+
+
+def draw(seed):
+    """Each feature has its own stream, so a new one leaves the others' draws as they were."""
+    drawn = {}
+    for name, values in FEATURES.items():
+        chance = random.Random(f"{seed} {name}")
+        drawn[name] = values(chance) if callable(values) else chance.choice(values)
+    for applies, forced in LIMITS:
+        drawn |= forced if applies(drawn) else {}
+    return drawn
+
+
+class Combination(Case):
+    """Its weights are float64, except under half precision."""
+
+    steps, world_size, loading = 6, 1, "in order"
+    norm, tied, channels_last, idle_head, dropout = False, False, False, False, 0.0
+    routed, threshold, idle_steps, scalar, meeting = (), 0.0, (), True, False
+    algorithm, kernel, clipped = "SGD", "plain", False
+    stop_at, stop_by, resume_on, stopping = 1, "max_steps", None, False
+    # The fixture that gives the ranks.
+    pools = "pools"
+
+    def __init__(self, **features):
+        super().__init__(**features)
+        self.half = HALF.get(self.settings.get("precision"))
+        self.settings["max_grad_norm"] = 0.3 * GAIN if self.clipped else None
+        self.seen = defaultdict(set)
+
+    # What both sides share.
+
+    def model(self):
+        norm = nn.BatchNorm2d(2) if self.norm else nn.Identity()
+        image = nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 2, 2, padding=1), norm, nn.Flatten()
+        body = nn.Sequential(nn.Linear(4, 8), *image, nn.Dropout(self.dropout), nn.Linear(18, 4), nn.Tanh())
+        model = layers(body=body, expert=None, head=None, auxiliary=None, **({"idle": None} if self.idle_head else {}))
+        if self.tied:
+            model.expert.weight = model.head.weight
+        return model.to(memory_format=torch.channels_last) if self.channels_last else model
+
+    def build_model(self):
+        return super().build_model().to(torch.float32 if self.half else torch.float64)
+
+    def optimizer(self, model):
+        kernel = {"foreach": False} if self.kernel == "plain" else {self.kernel: True}
+        if self.algorithm == "AdamW":
+            # With the usual eps, Adam blows a gradient that is mere rounding up to a whole step.
+            return torch.optim.AdamW(model.parameters(), lr=0.02, eps=0.1 * GAIN, weight_decay=0.1, **kernel)
+        sgd = torch.optim.SGD(model.parameters(), lr=0.05 / GAIN, momentum=0.9, weight_decay=0.01 * GAIN, **kernel)
+        if self.kernel == "fused":
+            # Also in a plain loop, fused SGD fails where one parameter gets its first gradient later than another.
+            sgd.state.update({weight: {"momentum_buffer": torch.zeros_like(weight)} for weight in model.parameters()})
+        return sgd
+
+    def terms(self, model, batch, step, gather):
+        """The scalar terms, and the elements of the masked one."""
+        dtype = model.head.weight.dtype
+        x, y, index = batch[0].to(dtype), batch[1].to(dtype), batch[2]
+        hidden = model.body(x)
+        routed = torch.isin(index, index.new_tensor(self.routed))
+        if routed.any():
+            hidden = torch.where(routed[:, None], model.expert(hidden), hidden)
+        scalars = {"all": GAIN * (model.head(hidden) - y).square().mean()} if self.scalar else {}
+        if self.meeting:
+            scalars["meeting"] = GAIN * gather(hidden).to(dtype).logsumexp(0).mean()
+        if step in self.idle_steps:
+            return scalars, None
+        return scalars, GAIN * (model.auxiliary(hidden) - y).square()[y > self.threshold]
+
+    def batches(self):
+        """The numbers of the samples in each batch of an epoch, unless they are shuffled."""
+        numbers, batches = list(range(self.samples)), []
+        while numbers:
+            size = 1 + 5 * len(batches) % self.batch_size if self.loading == "uneven sampler" else self.batch_size
+            batches.append(numbers[:size])
+            del numbers[:size]
+        return batches
+
+    # Under safedist.
+
+    def loader(self):
+        if self.loading == "uneven sampler":
+            return DataLoader(self.dataset(), batch_sampler=self.batches())
+        dataset = Stream(self.samples) if self.loading == "stream" else self.dataset()
+        options = {"shuffled": {"shuffle": True}, "workers": {"num_workers": 1}}
+        loader = DataLoader(dataset, self.batch_size, **options.get(self.loading, {}))
+        return list(loader) if self.loading == "ready-made" else loader
+
+    def loss(self, model, batch, step):
+        self.seen[step] |= set(batch[2].tolist())
+        if self.stopping and step + 1 == self.stop_at:
+            self.ask_to_stop()
+        scalars, errors = self.terms(model, batch, step, all_gather)
+        return scalars | ({} if errors is None else {"masked": Mean(errors.sum(), len(errors))})
+
+    def trainer(self):
+        if self.stopping and self.stop_by == "max_steps":
+            self.steps = self.stop_at
+        self.running = super().trainer()
+        return self.running
+
+    def ask_to_stop(self):
+        if self.running.rank == self.running.world_size - 1:
+            if self.stop_by == "stop":
+                self.running.stop()
+            elif self.stop_by == "signal":
+                signal.raise_signal(signal.SIGTERM)
+
+    def outcome(self, trainer):
+        """The tensors that must equal those of `expected`, and survive a stop."""
+        return {name: value.cpu() for name, value in trainer.model.state_dict().items()}
+
+    # In plain PyTorch.
+
+    def windows(self, seen):
+        """The samples of each step. A shuffle is safedist's to choose, so it is taken from what the ranks have seen."""
+        batches, count = self.batches(), self.accumulation
+        epoch = [list(chain(*batches[start : start + count])) for start in range(0, len(batches), count)]
+        windows = [epoch[step % len(epoch)] for step in range(self.steps)]
+        if self.loading != "shuffled":
+            return windows
+        shuffled = [sorted(set().union(*(own[step] for own in seen))) for step in range(self.steps)]
+        assert list(map(len, shuffled)) == list(map(len, windows))
+        for start in range(0, self.steps, len(epoch)):
+            numbers = list(chain(*shuffled[start : start + len(epoch)]))
+            assert len(set(numbers)) == len(numbers)
+        return shuffled
+
+    def plain_loss(self, model, batch, step):
+        scalars, errors = self.terms(model, batch, step, lambda value: value)
+        values = [*scalars.values(), *([] if errors is None else [errors.sum() / max(len(errors), 1)])]
+        return sum(values) if values else None
+
+    def expected(self, seen=()):
+        """PyTorch's own recipe, in which autocast and the scaler do nothing at full precision."""
+        model, dataset = self.build_model(), self.dataset()
+        optimizer = self.optimizer(model)
+        scheduler, scaler = self.scheduler(optimizer), torch.amp.GradScaler("cpu", enabled=self.half == torch.float16)
+        for step, window in enumerate(self.windows(seen)):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", self.half, enabled=bool(self.half)):
+                loss = self.plain_loss(model, default_collate([dataset[number] for number in window]), step)
+            if loss is None:
+                continue
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            if self.clipped:
+                nn.utils.clip_grad_norm_(model.parameters(), self.settings["max_grad_norm"])
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+        return model.state_dict()
