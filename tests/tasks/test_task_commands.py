@@ -1,6 +1,5 @@
 """`check`, `verify` and the manual's commands, on the re-identification, depth and segmentation recipes."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -8,34 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from safedist._recipe import jobs
-from safedist._recipe.loading import load_recipe
 from tests.cli.harness import safedist
-from tests.tasks.drawn import blocks, save, write_market, write_set
+from tests.tasks.drawn import blocks, save
 from tests.tasks.runs import build
+from tests.tasks.tiny_recipes import write_data
+from tests.verifying import verify
 
-BACKBONE = ["model.backbone=test_resnet", "model.pretrained=false"]
-MAPS = ["data.size=[64,64]", "data.train_size=[64,64]", "data.batch_size=4"]
-TINY = {
-    "reid": [*BACKBONE, "data.size=[64,32]", "data.batch_size=8", "data.images_per_identity=2"],
-    "depth": [*BACKBONE, *MAPS, "model.channels=8", "data.eval_crop=null", "data.benchmark_crop=false"],
-    "segmentation": [*BACKBONE, *MAPS, "model.channels=8"],
-    "segmentation/bisenetv2": MAPS,
-}
 SMALL = ["reid/small", "depth/small", "segmentation/small"]
 FULL_SIZE = ["reid/bot_r50", "reid/sbs_r50_ibn", "depth/nyu_r50", "depth/kitti_r50", "segmentation/bisenetv2"]
-
-
-def write_data(recipe, root):
-    """Draws a set for the recipe's task, and gives the settings that make the recipe quick on it."""
-    task = recipe.split("/")[0]
-    if task == "reid":
-        write_market(root, 8)
-    else:
-        values, dtype = ([0, 700, 2500, 4000], np.uint16) if task == "depth" else ([0, 1, 2, 255], np.uint8)
-        maps = [blocks(values, (48, 64), seed, dtype) for seed in range(8)]
-        write_set(root, maps, maps[:2])
-    return TINY.get(recipe, TINY[task])
 
 
 def findings(*recipe):
@@ -52,12 +31,9 @@ def test_check_finds_nothing(pools, tmp_path, recipe):
     [*((name, []) for name in SMALL), ("reid/sbs_r50_ibn", ["trainer.freeze_steps=1"])],
 )
 def test_verify_passes_on_three_processes(pools, tmp_path, name, extra):
-    settings = [*write_data(name, tmp_path / "set"), *extra, "data.workers=0", "run.device=cpu"]
-    recipe = load_recipe(name, [f"data.root={tmp_path / 'set'}", f"run.output_dir={tmp_path}", *settings])
-    pools[1].run(jobs.record, recipe, tmp_path, 2)
-    pools[3].run(jobs.compare, recipe, tmp_path, 2, tmp_path / "verdict.json")
-    verdict = json.loads((tmp_path / "verdict.json").read_text())
-    assert verdict["same"], verdict["text"]
+    settings = [f"data.root={tmp_path / 'set'}", *write_data(name, tmp_path / "set"), *extra, "data.workers=0"]
+    same, text = verify(pools, 3, tmp_path, name, *settings)
+    assert same, text
 
 
 @pytest.mark.parametrize(
