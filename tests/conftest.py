@@ -33,6 +33,21 @@ def command_pools():
     yield from pools_of_ranks()
 
 
+def install_simulated_device():
+    from tests.simulated.backend import install
+
+    install()
+
+
+@pytest.fixture(scope="session")
+def simulated_pools():
+    """As `pools`, and each rank has the accelerator of `tests.simulated`."""
+    pytest.importorskip("torch", minversion="2.14", reason="the simulated device needs a recent torch")
+    if torch.accelerator.is_available():
+        pytest.skip("a process can have only one accelerator, and this machine has a real one")
+    yield from pools_of_ranks(install_simulated_device)
+
+
 @pytest.fixture(params=[2, 3], ids=["2-ranks", "3-ranks"])
 def ranks(request, pools):
     return pools[request.param]
