@@ -3,22 +3,25 @@
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from safedist._checkpoint.folder import new_run_folder
 from safedist._checkpoint.weights import initialise_from
 from safedist._data.feed import Feed
-from safedist._gradients.optimizers import Optimizers
-from safedist._gradients.replicas import refuse_unsupported, replicate
-from safedist._gradients.strangers import refuse_strangers
+from safedist._parallel.replicated import Replicated
+from safedist._parallel.strategy import Strategy
 from safedist._reporting.trackers import check_installed
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
-from safedist._runtime.agreement import require_agreement
-from safedist._runtime.communication import on_every_rank, on_rank
+from safedist._runtime.communication import on_every_rank, on_rank, require_agreement
 from safedist._runtime.failures import report_uncaught_errors
+from safedist._runtime.randomness import RunStreams
+from safedist._state import OwnState, RunState
+from safedist._step.optimizers import Optimizers, refuse_foreign_tensors
+from safedist._wording import listing
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
@@ -26,8 +29,7 @@ from safedist.errors import SafedistError
 _MAY_DIFFER = ("output_dir", "init_from", "trackers", "timeout_seconds")
 
 
-def join_ranks(config: TrainerConfig) -> tuple[TrainerConfig, torch.device]:
-    """Returns the settings with their folder filled in, and this rank's device."""
+def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, config: Any, own: OwnState) -> RunState:
     report_uncaught_errors()
     if not isinstance(config, TrainerConfig):
         raise SafedistError(f"config is a {type(config).__name__}. Give a TrainerConfig(max_epochs=...).")
@@ -38,38 +40,39 @@ def join_ranks(config: TrainerConfig) -> tuple[TrainerConfig, torch.device]:
         settings = {name: value for name, value in asdict(config).items() if name not in _MAY_DIFFER}
         require_agreement("the TrainerConfig", settings, "Give every rank the same. Each gets its own random stream.")
         folder = on_rank("naming the run folder", lambda: config.output_dir or new_run_folder())
-    return config if config.output_dir else replace(config, output_dir=folder), device
-
-
-def align_ranks(
-    model: nn.Module, optimizers: Optimizers, feeds: list[Feed], config: TrainerConfig, device: torch.device
-) -> None:
-    def check_locally() -> None:
-        refuse_unsupported(model)
-        refuse_strangers(optimizers, model)
-        if world.rank() == 0:
-            check_installed(config.trackers)
-            if config.init_from is not None:
-                initialise_from(model, Path(config.init_from))
-
-    with phase("building the trainer"):
-        on_every_rank("checking the model", check_locally)
-        require_agreement(
-            "the data",
-            {name: value for feed in feeds for name, value in feed.identity().items()},
-            "Every rank must build the loader that one process would use, over the whole dataset: safedist splits "
-            "it. Seed any random split, and sort any list of files.",
-        )
-        if any(parameter.device != device for parameter in model.parameters()):
-            model.to(device)
+        config = config if config.output_dir else replace(config, output_dir=folder)
+        optimizers = Optimizers(optimizer, scheduler, config)
+        feed = Feed("train_loader", loader, config.seed, device, training=True)
+        on_every_rank("checking the model", lambda: _check_locally(model, optimizers, config))
+        strategy = (Replicated if world.size() > 1 else Strategy)(model, config, device)
+        has_to_move = any(parameter.device != device for parameter in model.parameters())
+        strategy.prepare()
+        if has_to_move:
             optimizers.move_state_to_parameters()
-        replicate(model.to(device), device)
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
     if config.compile:
         model.compile()
+    return RunState(config, device, model, strategy, optimizers, feed, own, RunStreams(config.seed, device))
 
 
-def planned_steps(config: TrainerConfig, feed: Feed) -> int | None:
-    batches = feed.batches_per_epoch()
+def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConfig) -> None:
+    if not isinstance(model, nn.Module):
+        raise SafedistError(f"model is a {type(model).__name__}. Give a torch.nn.Module; put several in a ModuleDict.")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
+        raise SafedistError("the model is already wrapped for data parallelism. Give the bare module, model.module.")
+    if lazy := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if is_lazy(tensor)]:
+        raise SafedistError(
+            f"the model has lazy modules, so {listing(lazy, most=4)} cannot be copied between ranks.\n"
+            "Run one batch through the model before you build the optimizer and the trainer."
+        )
+    refuse_foreign_tensors(optimizers, model)
+    if world.rank() == 0:
+        check_installed(config.trackers)
+        if config.init_from is not None:
+            initialise_from(model, Path(config.init_from))
+
+
+def planned_steps(state: RunState) -> int | None:
+    config, batches = state.config, state.feed.batches_per_epoch()
     by_epochs = batches and config.max_epochs and math.ceil(batches / config.accumulation_steps) * config.max_epochs
     return min(filter(None, (config.max_steps, by_epochs)), default=None)

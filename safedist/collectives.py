@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from safedist._parallel.exchanges import exchange
+from safedist._parallel.tape import current_tape
 from safedist._runtime import world
-from safedist._runtime.exchanges import exchange
-from safedist._runtime.tape import current_tape
 from safedist.errors import SafedistError
 
 __all__ = ["Mean", "all_gather", "all_sum", "process_group"]

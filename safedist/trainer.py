@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,27 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safedist._checkpoint.keeper import Keeper
-from safedist._checkpoint.progress import Progress
+from safedist._checkpoint.checkpointer import Checkpointer
 from safedist._checkpoint.resuming import load_run
-from safedist._checkpoint.state import TrainingState
-from safedist._data.feed import Feed
 from safedist._diagnosis.drift import STEPS_BETWEEN_CHECKS, refuse_drift
 from safedist._diagnosis.gradient_map import GradientMap
+from safedist._diagnosis.inspector import Inspector
 from safedist._diagnosis.leaks import LeakWatch
 from safedist._evaluation.evaluator import Evaluator
 from safedist._evaluation.model_state import eval_mode
-from safedist._gradients.optimizers import Optimizers
-from safedist._gradients.window import autocast
 from safedist._reporting.journal import Journal
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
-from safedist._runtime.communication import barrier
+from safedist._runtime.communication import any_rank, barrier
 from safedist._runtime.notices import warn
-from safedist._runtime.randomness import derive_seed, seed_streams
-from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, signals_noted
-from safedist._setup import align_ranks, join_ranks, planned_steps
-from safedist._stepping import Stepper
+from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
+from safedist._setup import planned_steps, start_run
+from safedist._state import OwnState, RunState
+from safedist._step.stepper import Stepper, Watcher
+from safedist._step.update import Updater
+from safedist._step.window import autocast
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
@@ -60,23 +58,17 @@ class SafeTrainer:
         self.train_loader, self.val_loader = train_loader, val_loader
         # Two underscores keep these clear of whatever a subclass names its own attributes.
         self.__has_own_folder = getattr(config, "output_dir", None) is not None
-        config, device = join_ranks(config)
-        optimizers = Optimizers(optimizer, scheduler, config)
-        feed = Feed("train_loader", train_loader, config.seed, device, training=True)
-        self.__val_feed = (
-            None if val_loader is None else Feed("val_loader", val_loader, config.seed, device, training=False)
-        )
-        align_ranks(model, optimizers, [feed, *filter(None, [self.__val_feed])], config, device)
-        self.__progress = Progress()
-        self.__state = TrainingState(
-            config, device, model, optimizers, feed, self.__progress, {}, self.state_dict, self.load_state_dict
-        )
-        self.__journal = Journal()
-        self.__stepper = Stepper(self.__state, self.__journal)
-        self.__keeper = Keeper(self.__state, Path(config.output_dir or ""))
-        self.__evaluator = Evaluator(model, metrics, device)
-        self.__leaks = LeakWatch(device)
-        seed_streams(derive_seed(config.seed, "rank", self.rank), device)
+        own = OwnState(self.state_dict, self.load_state_dict)
+        state = self.__state = start_run(model, optimizer, scheduler, train_loader, config, own)
+        self.__progress, self.__requests, self.__journal = state.progress, Requests(), Journal()
+        self.__evaluator = Evaluator(state, metrics)
+        if val_loader is not None:
+            self.__evaluator.feed_for("val_loader", val_loader)
+        self.__stepper, self.__updater = Stepper(state), Updater(state, self.__requests)
+        self.__inspector = Inspector(state, self.__stepper, self.__journal)
+        self.__checkpointer, self.__leaks = Checkpointer(state), LeakWatch(state.device)
+        self.__watcher = Watcher()
+        state.streams.start()
 
     # What a subclass overrides.
 
@@ -117,20 +109,20 @@ class SafeTrainer:
                     moved = True
             except Interrupted:
                 self.__save_and_exit()
-            if not moved and self.__val_feed and progress.scored_step != progress.step:
+            if not moved and self.val_loader is not None and progress.scored_step != progress.step:
                 self.__score()
             refuse_drift(self.model)
-            self.__keeper.finish(with_checkpoint=moved)
+            self.__checkpointer.finish(with_checkpoint=moved)
         return dict(progress.scores)
 
     def evaluate(self) -> dict[str, float]:
         """The metrics over the validation set, equal on every rank. Every rank must call it."""
-        if self.__val_feed is None:
+        if self.val_loader is None:
             raise SafedistError("there is nothing to evaluate on. Give the trainer a val_loader.")
         # A signal may cut in only where no code of the user's is left half done.
-        may_abort = not self.__stepper.is_stepping and not self.__overrides("evaluate")
-        requests = self.__stepper.requests
-        scores = self.__evaluator.run(self.__val_feed, self.__eval_batch, lambda: may_abort and requests.interrupt)
+        may_abort = not self.__stepper.current and not self.__overrides("evaluate")
+        feed = self.__evaluator.feed_for("val_loader", self.val_loader)
+        scores = self.__evaluator.run(feed, self.__eval_batch, lambda: may_abort and self.__requests.interrupt)
         self.__leaks.observe()
         return scores
 
@@ -146,24 +138,35 @@ class SafeTrainer:
 
         `combine` maps a matrix, with a row for the gradient of each top-level key of the losses, to a vector.
         """
-        return self.__stepper.optimize(loss_fn, batches, optimizer, combine)
+        with self.__stepper.window(self.__watcher.wrap(loss_fn), batches, optimizer) as (step, window):
+            if step.stand_in:
+                step.stand_in(window)
+                return True
+            self.__inspector.before_update(window)
+            update = self.__updater.update(window, combine)
+            step.requests = update.ledger.requests
+            label = self.__state.optimizers.label(optimizer)
+            self.__journal.note_update(label, update.ledger.losses, update.gradient_norm, update.is_non_finite)
+            self.__watcher.after_update(window, update.ledger.losses)
+            self.__inspector.after_update(window, update)
+        return update.applied
 
     def check(self) -> GradientMap:
         """Which loss term trains which module, found on the next batch with no side effect. Print the result."""
         progress = self.__progress
         place = (progress.epoch + 1, 0) if progress.epoch_is_over else (progress.epoch, progress.position)
         parts = self.__state.feed.peek(*place, self.config.accumulation_steps)
-        return self.__stepper.check(self.train_step, parts, is_custom=self.__overrides("train_step"))
+        return self.__inspector.check(self.train_step, parts)
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Records a number for the next line of the log, averaged over the ranks that gave one."""
-        if not self.__stepper.is_rehearsing:
+        if now.mode != "rehearsal":
             self.__journal.log(name, value)
 
     def stop(self) -> None:
         """From any rank: all stop after this step."""
-        if not self.__stepper.is_rehearsing:
-            self.__stepper.requests.stop = True
+        if now.mode != "rehearsal":
+            self.__requests.stop = True
 
     @property
     def model(self) -> Any:
@@ -211,31 +214,36 @@ class SafeTrainer:
         config, feed = self.config, self.__state.feed
         if resume == "auto" and not self.__has_own_folder:
             raise SafedistError("resume='auto' needs to know where to look. Set output_dir (run.output_dir).")
-        if config.monitor and not self.__val_feed:
+        if config.monitor and self.val_loader is None:
             raise SafedistError(f"monitor is {config.monitor!r}, but nothing is evaluated. Give a val_loader.")
-        if self.__val_feed and not self.__overrides("eval_step") and not self.__overrides("evaluate"):
+        if self.val_loader is not None and not self.__overrides("eval_step") and not self.__overrides("evaluate"):
             self.eval_step(None)
         self.__progress.stop_requested = False
-        with phase("in fit"), signals_noted(self.__stepper.requests), closing(feed):
+        with phase("in fit"), signals_noted(self.__requests), closing(feed), ExitStack() as run:
             barrier("fit")
-            with self.__keeper.opened(resume, self._recipe_text):
+            if self.__watcher.keeps_the_run:
+                run.enter_context(self.__checkpointer.opened(resume, self._recipe_text))
                 now.step = self.step
-                with self.__journal.opened(config, self.step, planned_steps(config, feed)):
-                    self.__journal.say(f"{'resuming' if self.step else 'training'} in {config.output_dir}")
-                    if not any(module.training for module in self.model.modules()):
-                        warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
-                    yield
-        self.__stepper.requests.stop = False
+                run.enter_context(self.__journal.opened(config, self.step, planned_steps(self.__state)))
+                self.__journal.say(f"{'resuming' if self.step else 'training'} in {config.output_dir}")
+            if not any(module.training for module in self.model.modules()):
+                warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
+            yield
+        self.__requests.stop = False
 
     def __take_step(self) -> None:
         progress, started = self.__progress, time.perf_counter()
         parts = self.__state.feed.take(progress.epoch, progress.position, self.config.accumulation_steps)
-        waited = time.perf_counter() - started
-        requests = self.__stepper.step(self.train_step, parts, is_custom=self.__overrides("train_step"))
-        progress.count_step(len(parts), parts[-1].is_last)
-        now.step, progress.stop_requested = progress.step, requests.stop
+        waited, is_custom = time.perf_counter() - started, self.__overrides("train_step")
+        with self.__watcher.around_step(parts) as parts:
+            with self.__stepper.stepping(parts, is_custom=is_custom) as step:
+                self.train_step([part.batch for part in parts])
+                # The ledger has carried the requests, unless the user's code ran after it.
+                requests = self.__agree() if is_custom or step.requests is None else step.requests
+            progress.count_step(len(parts), parts[-1].is_last)
+            now.step, progress.stop_requested = progress.step, requests.stop
         self.__journal.note_step(progress.step, progress.epoch, sum(part.total for part in parts), waited)
-        self.__keeper.report_failure()
+        self.__checkpointer.report_failure()
         if progress.step % STEPS_BETWEEN_CHECKS == 0:
             refuse_drift(self.model)
         if progress.step % self.config.log_every == 0 or progress.is_finished(self.config):
@@ -247,12 +255,12 @@ class SafeTrainer:
         """Evaluates, ends the epoch and saves, as far as each is due."""
         progress, config, optimizers = self.__progress, self.config, self.__state.optimizers
         is_best = False
-        if self.__val_feed and progress.is_due(config.eval_every):
+        if self.val_loader is not None and progress.is_due(config.eval_every):
             self.__score()
             if (score := progress.monitored(config)) is not None:
                 is_best = progress.judge(score, config.monitor_mode)
                 optimizers.follow_score(score)
-        elif self.__val_feed and progress.is_finished(config):
+        elif self.val_loader is not None and progress.is_finished(config):
             # Off the schedule, so it counts towards nothing: a run that is extended must equal an unbroken one.
             self.__score()
         should_save = is_best or progress.is_due(config.checkpoint_every)
@@ -260,34 +268,37 @@ class SafeTrainer:
             optimizers.end_epoch()
         progress.settle()
         if should_save and not progress.is_finished(config):
-            self.__keeper.save()
+            self.__checkpointer.save()
 
     def __score(self) -> None:
         progress = self.__progress
         with self.__journal.clock_stopped():
             progress.scores, progress.scored_step = dict(self.evaluate()), progress.step
         self.__write_line(progress.scores)
-        progress.stop_requested |= self.__stepper.agree().stop
+        progress.stop_requested |= self.__agree().stop
 
     def __write_line(self, scores: Mapping[str, float] | None) -> None:
         self.__journal.write_line(self.step, self.epoch, self.__state.optimizers.learning_rates(), scores)
 
     def __save_and_exit(self) -> NoReturn:
-        self.__keeper.finish(with_checkpoint=True)
+        self.__checkpointer.finish(with_checkpoint=True)
         self.__journal.say(f"interrupted: saved step {self.step} in {self.config.output_dir}; resume to go on")
         raise SystemExit(INTERRUPTED_STATUS) from None
 
     def __eval_batch(self, batch: Any) -> None:
         with autocast(self.device, self.config.precision):
-            self.eval_step(batch)
+            self.__watcher.wrap(self.eval_step)(batch)
+
+    def __agree(self) -> Requests:
+        return Requests(*any_rank("the end of a step", self.__requests.stop, self.__requests.interrupt))
 
     def __overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(SafeTrainer, name)
 
     # For the command line.
 
-    def _machinery(self) -> tuple[TrainingState, Stepper]:
-        return self.__state, self.__stepper
+    def _watch(self, make_watcher: Callable[[RunState], Watcher]) -> None:
+        self.__watcher = make_watcher(self.__state)
 
     def _load_run(self, run: Path, checkpoint: str | None) -> None:
         load_run(self.__state, run, checkpoint)

@@ -1,16 +1,23 @@
-"""The checkpoints of one run: choosing one to resume from, and which of them stay."""
+"""A run folder: keeping other jobs out, finding its checkpoints, and which of them stay."""
 
+import errno
+import fcntl
+import os
 import shutil
+import socket
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safedist._checkpoint import format
 from safedist._checkpoint.format import Checkpoint, DamagedError, list_checkpoints, step_of
 from safedist._drafts import UNFINISHED
+from safedist.errors import SafedistError
 
 _DELETED = ".deleting-"
+_SECONDS_TO_WAIT_FOR_LOCK = 2.0
 
 
 def new_run_folder() -> Path:
@@ -63,3 +70,38 @@ def prune(run: Path, keep: int, mode: str) -> None:
         if folder != best:
             # A kill halfway through deleting must not leave something that looks like a checkpoint.
             shutil.rmtree(folder.rename(folder.with_name(_DELETED + folder.name)), ignore_errors=True)
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """Makes the run folder and holds it. The system frees the lock when the process ends, however it does."""
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        file = (run / ".lock").open("a+")
+    except OSError as error:
+        raise SafedistError(f"cannot write to {run}: {error.strerror}. Set output_dir to another folder.") from None
+    with file:
+        # After a restart, the rank that held it may need a moment to go.
+        deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
+        while not _try_lock(file.fileno()):
+            if time.monotonic() > deadline:
+                file.seek(0)
+                raise SafedistError(
+                    f"{run} is in use by another live job ({file.read().strip()}).\n"
+                    "Wait for it to end, or give this one its own output_dir."
+                )
+            time.sleep(0.1)
+        with suppress(OSError):
+            file.truncate(0)
+            os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        # Not flock, which forked loader workers would inherit and hold on to.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some cluster file systems have no locks at all, and must not keep a job from running.
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True

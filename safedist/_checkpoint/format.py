@@ -2,7 +2,7 @@
 
 manifest.json       the format, the step, the monitored score, and each file's size and SHA-256
 model.safetensors   the bare model's tensors
-state.pt            everything else, in types that `torch.load(weights_only=True)` accepts
+state.pt            the run's other parts by name, in types that `torch.load(weights_only=True)` accepts
 """
 
 import hashlib
@@ -19,10 +19,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from safedist._drafts import UNFINISHED, draft_of
-from safedist._wording import listing
 from safedist.errors import SafedistError
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "state.pt", "manifest.json"
 REPLACED = ".replaced-"
 
@@ -61,7 +60,6 @@ def write(checkpoint: Checkpoint, parent: Path) -> None:
         # Through a Python file, a full disk is an OSError that says so.
         with (draft / STATE).open("wb") as file:
             torch.save(checkpoint.state, file)
-        refuse_unloadable(draft / STATE)
         files = {file: _describe(draft / file) for file in (WEIGHTS, STATE)}
         manifest = {"format": FORMAT, "step": checkpoint.step, "score": checkpoint.score, "files": files}
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
@@ -82,15 +80,6 @@ def write_weights(weights: dict[str, Tensor], path: Path) -> None:
         _flush(draft)
 
 
-def refuse_unloadable(saved: Any) -> None:
-    if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(saved):
-        raise SafedistError(
-            f"the state to be saved holds {listing(kinds)}, which torch.load(weights_only=True) would refuse.\n"
-            "Let state_dict, the optimizer's and the scheduler's too, return only tensors, numbers, strings, lists "
-            "and dicts."
-        )
-
-
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -99,7 +88,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
                 f"{folder} has checkpoint format {manifest['format']}, which is newer than this safedist's {FORMAT}.\n"
                 "Upgrade safedist to open it."
             )
-        return {key: manifest[key] for key in ("step", "score", "files")}
+        return {key: manifest[key] for key in ("format", "step", "score", "files")}
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or unreadable.") from None
     except OSError as error:
@@ -115,7 +104,17 @@ def read(folder: Path) -> Checkpoint:
         state = torch.load(folder / STATE, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise SafedistError(f"{folder / STATE} holds objects that are not safe to load: {error}") from None
+    state = _from_format_1(state) if manifest["format"] == 1 else state
     return Checkpoint(manifest["step"], manifest["score"], load_file(folder / WEIGHTS), state)
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    for _, history in old["plans"]:
+        history["has_idle_parameters"] = history.pop("find_unused_parameters")
+        history["terms"] = [[group, name, "mean" if is_mean else "scalar"] for group, name, is_mean in history["terms"]]
+    optimizers = {name: old[name] for name in ("optimizers", "schedulers", "updated_this_epoch")}
+    kept = {name: old[name] for name in ("identity", "progress", "own", "ranks")}
+    return kept | {"model": old["model_extras"], "histories": old["plans"], "optimizers": optimizers}
 
 
 def _save_tensors(weights: dict[str, Tensor], path: Path) -> None:

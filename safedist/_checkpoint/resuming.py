@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from safedist._checkpoint import format
+from safedist._checkpoint.contents import restore_for_inference
 from safedist._checkpoint.folder import best_checkpoint, newest_whole
 from safedist._checkpoint.format import Checkpoint, list_checkpoints
-from safedist._checkpoint.state import TrainingState
 from safedist._checkpoint.weights import load_exactly, read_weights
 from safedist._runtime import world
 from safedist._runtime.communication import broadcast_object, gather_objects, on_every_rank
 from safedist._runtime.notices import warn
+from safedist._state import RunState
 from safedist.errors import SafedistError
 
 
@@ -49,7 +50,7 @@ def _look(run: Path, resume: str | Path | None) -> tuple[Checkpoint | None, list
     return newest_whole(path) if (path / "checkpoints").is_dir() else (format.read(path), [])
 
 
-def load_run(state: TrainingState, run: Path, which: str | None) -> None:
+def load_run(state: RunState, run: Path, which: str | None) -> None:
     """For `eval` and `predict`: the last weights, those of the `best` checkpoint, or those at a path."""
     source = run if which is None else Path(which).expanduser()
     if which == "best":
@@ -67,6 +68,6 @@ def load_run(state: TrainingState, run: Path, which: str | None) -> None:
         if damage:
             warn("\n".join([*damage, f"Using {f'step {checkpoint.step}' if checkpoint else format.WEIGHTS} instead."]))
     if checkpoint:
-        state.restore_for_inference(checkpoint, str(source))
+        restore_for_inference(state, checkpoint, str(source))
     else:
         load_exactly(state.model, read_weights(source), {}, source)

@@ -13,7 +13,7 @@ from safedist._data.parts import Part, Place, count_samples
 from safedist._data.streams import ReadyBatchParts, StreamParts
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import gather_number
+from safedist._runtime.communication import gather_number, require_agreement
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import streams_preserved
 from safedist.errors import SafedistError
@@ -21,20 +21,27 @@ from safedist.errors import SafedistError
 
 class Feed:
     def __init__(self, name: str, loader: Iterable[Any], seed: int, device: torch.device, *, training: bool) -> None:
-        self.name, self._loader, self._device = name, loader, device
+        self.name, self.loader, self._device = name, loader, device
         place = Place(world.rank(), world.size(), needs_placeholder=training)
         self._source = _source_for(name, loader, place, seed)
         self._open: Generator[Part] | None = None
         self._next = (0, 0)
         self._peeked: list[Part] | None = None
+        self.identity = self._identity()
+        require_agreement(
+            "the data",
+            self.identity,
+            "Every rank must build the loader that one process would use, over the whole dataset: safedist splits "
+            "it. Seed any random split, and sort any list of files.",
+        )
 
-    def identity(self) -> dict[str, int | None]:
+    def _identity(self) -> dict[str, int | None]:
         """What must be equal on every rank, and in a resumed run, for batch i to hold the same samples."""
-        if not isinstance(self._loader, DataLoader):
+        if not isinstance(self.loader, DataLoader):
             return {}
-        dataset = self._loader.dataset
+        dataset = self.loader.dataset
         is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
-        batch_size = self._loader.batch_size or getattr(self._loader.batch_sampler, "batch_size", None)
+        batch_size = self.loader.batch_size or getattr(self.loader.batch_sampler, "batch_size", None)
         return {
             f"the length of {self.name}'s dataset": len(dataset) if isinstance(dataset, Sized) and is_indexed else None,
             f"the batch size of {self.name}": batch_size if isinstance(batch_size, int) else None,
@@ -45,7 +52,7 @@ class Feed:
 
     def batches_per_epoch(self) -> int | None:
         try:
-            return len(self._loader) if isinstance(self._loader, Sized) else None
+            return len(self.loader) if isinstance(self.loader, Sized) else None
         except TypeError:
             return None
 

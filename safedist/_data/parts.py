@@ -90,3 +90,12 @@ def take_samples(batch: Any, rows: range, total: int) -> Any:
             "Give the trainer a DataLoader with a batch_size or a batch_sampler, so that it can split the samples."
         )
     return batch[rows.start : rows.stop]
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Unlike torch's pytrees, this opens any mapping, such as a tokenizer's output."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

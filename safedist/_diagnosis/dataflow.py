@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from safedist._compat import base_of, is_inside_function, tree_leaves
 from safedist._runtime.activity import is_users
 
 _LEAVE_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__int__"}
@@ -66,8 +66,7 @@ class Dataflow(TorchFunctionMode):
         sources = [self._values[tensor] for tensor in inputs]
         self._operations += 1
         self.last_use |= {source.parameter: self._operations for source in sources if source.parameter}
-        # Inside an autograd.Function's forward, gradients are off and yet nothing is cut.
-        may_cut = had_gradient and torch._C._is_fwd_grad_enabled()
+        may_cut = had_gradient and not is_inside_function()
         if not outputs and (had_gradient or any(source.cut for source in sources)):
             cut = next((source.cut for source in sources if source.cut), None)
             self.exits.append(Value(sources, cut=cut or _cut(name)))
@@ -77,7 +76,7 @@ class Dataflow(TorchFunctionMode):
             value = self._values[output] = Value(
                 sources, cut=_cut(name) if may_cut and not output.requires_grad else None
             )
-            base = output._base
+            base = base_of(output)
             if base is not None and any(output is tensor for tensor in inputs):
                 # Writing into a view also changes the tensor that it is a view of.
                 earlier = self._values.get(base)

@@ -9,13 +9,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safedist._diagnosis.probes import modules_that_take_hooks, tensors_in
-from safedist._diagnosis.subtrees import owner_of
-from safedist._gradients.plan import Plan
-from safedist._gradients.rewind import leaving_no_trace, take_gradients
-from safedist._gradients.window import Window
+from safedist._data.parts import tensors_in
+from safedist._diagnosis.modules import modules_that_take_hooks, owner_of
+from safedist._parallel.strategy import take_gradients
+from safedist._parallel.tape import Backward
 from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_objects
+from safedist._state import RunState
+from safedist._step.rehearsal import rehearsal, uncompiled
+from safedist._step.window import Window
 from safedist._wording import name_ranks
 from safedist.errors import SafedistError
 
@@ -28,20 +30,19 @@ class _Symptoms:
     first_gradient: str | None = None
 
 
-def explain_divergence(model: nn.Module, window: Window, plan: Plan, scale: float) -> SafedistError:
-    symptoms = _Symptoms()
-    with leaving_no_trace(model, window.device), _watching(model, symptoms):
+def explain_divergence(state: RunState, window: Window) -> SafedistError:
+    symptoms, history = _Symptoms(), state.histories[window.optimizer]
+    # The scale has already been halved.
+    scale = history.fp16_scale * 2 if window.precision == "fp16" else 1.0
+    with rehearsal(state), uncompiled(), _watching(state.model, symptoms):
         for part in window.parts:
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
-            with window.forward(part, rehearsal=True) as forward:
-                for key in plan.terms:
-                    term = forward.terms.get(key)
-                    symptoms.first_gradient = None
-                    take_gradients(model.parameters())
-                    divisor = 1 if term is None or term.count is None else term.count.clamp(min=1)
-                    if (root := forward.root([term.total * scale / divisor] if term else [])) is not None:
-                        root.backward(retain_graph=True)
-                    if term and not math.isfinite(value := float(term.total.detach() / divisor)):
+            with window.forward(part) as terms:
+                for key in history.terms:
+                    term, symptoms.first_gradient = terms.get(key), None
+                    take_gradients(window.inventory.parameters)
+                    Backward([term.local_value * scale] if term else []).run(retain_graph=True)
+                    if term and not math.isfinite(value := float(term.local_value.detach())):
                         facts.append(f"the term {key.name} is {value}")
                     elif term and symptoms.first_gradient:
                         module = symptoms.first_gradient
@@ -49,7 +50,7 @@ def explain_divergence(model: nn.Module, window: Window, plan: Plan, scale: floa
             symptoms.facts += facts if part.samples else []
     lines = "".join(f"\n  {line}" for line in _summarise(gather_objects("the causes of divergence", symptoms)))
     return SafedistError(
-        f"{plan.skipped_in_a_row} updates in a row were skipped, up to step {now.step}, because the loss or its "
+        f"{history.skipped_in_a_row} updates in a row were skipped, up to step {now.step}, because the loss or its "
         f"gradient was non-finite (max_skipped_steps).{lines}\n"
         "Check the data, and any log, sqrt or division near zero. Try a lower learning rate, max_grad_norm or bf16."
     )

@@ -5,7 +5,7 @@ from torch import nn
 
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
-from safedist._runtime.agreement import require_agreement
+from safedist._runtime.communication import require_agreement
 from safedist._runtime.fingerprints import tensor_fingerprint
 
 STEPS_BETWEEN_CHECKS = 100

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from safedist._data.parts import Part
 from safedist._diagnosis.dataflow import Dataflow, Path
-from safedist._gradients.plan import Plan
-from safedist._gradients.rewind import leaving_no_trace, take_gradients
-from safedist._gradients.terms import TermKey
-from safedist._gradients.window import Window
+from safedist._parallel.strategy import take_gradients
+from safedist._parallel.tape import Backward, current_tape
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects
+from safedist._state import RunState
+from safedist._step.history import History
+from safedist._step.optimizers import refuse_foreign_tensors
+from safedist._step.rehearsal import rehearsal, uncompiled
+from safedist._step.window import Window
 
 
 class Reach(IntEnum):
@@ -48,9 +51,9 @@ class Observation:
     """Parameters whose gradient is zero only because other weights start at zero."""
     mixes_samples: bool = False
 
-    def absorb(self, other: "Observation", prefix: str = "") -> None:
+    def absorb(self, other: "Observation", label: str | None = None) -> None:
         for name, theirs in other.terms.items():
-            ours = self.terms.setdefault(prefix + name, TermTrace())
+            ours = self.terms.setdefault(f"{label}/{name}" if label else name, TermTrace())
             ours.reach |= {key: max(value, ours.reach.get(key, value)) for key, value in theirs.reach.items()}
             ours.paths = theirs.paths | ours.paths
             ours.count += theirs.count
@@ -64,30 +67,31 @@ class Observation:
         return max((term.reach.get(parameter, Reach.NONE) for term in self.terms.values()), default=Reach.NONE)
 
 
-def dry_run(model: nn.Module, held: list[nn.Parameter], window: Window) -> tuple[Plan, Observation]:
-    """Weights, buffers, gradients and random streams are left as they were. All ranks get the same result."""
-    ids = {id(parameter) for parameter in held if parameter.requires_grad}
-    parameters = {name: value for name, value in model.named_parameters() if id(value) in ids}
-    plan = Plan()
+def dry_run(state: RunState, window: Window) -> tuple[History, Observation]:
+    """All ranks get the same result."""
+    refuse_foreign_tensors(state.optimizers, state.model)
+    ids = {id(parameter) for parameter in state.optimizers.tensors(window.optimizer) if parameter.requires_grad}
+    parameters = {name: value for name, value in state.model.named_parameters() if id(value) in ids}
+    history = History()
     with phase("in the dry run"):
-        observation = _observe(model, parameters, window, plan)
+        observation = _observe(state, parameters, window, history)
         zero = {name for name in parameters if observation.best_reach(name) == Reach.ZERO}
         if zero:
             # LoRA, zero-initialised residual blocks and gates all start with zero gradients, and are healthy.
-            with _zero_weights_nudged(model):
-                nudged = _observe(model, parameters, window, Plan())
+            with _zero_weights_nudged(state.model):
+                nudged = _observe(state, parameters, window, History())
             observation.awaiting_zero_weights = {name for name in zero if nudged.best_reach(name) > Reach.ZERO}
-    plan.find_unused_parameters = any(observation.best_reach(name) == Reach.NONE for name in parameters)
-    if len(plan.terms) == 1:
-        plan.expected_count = observation.terms[plan.terms[0].name].count or 1.0
-    return plan, observation
+    history.has_idle_parameters = any(observation.best_reach(name) == Reach.NONE for name in parameters)
+    if len(history.terms) == 1:
+        history.expected_count = observation.terms[history.terms[0].name].count or 1.0
+    return history, observation
 
 
-def _observe(model: nn.Module, parameters: dict[str, nn.Parameter], window: Window, plan: Plan) -> Observation:
+def _observe(state: RunState, parameters: dict[str, nn.Parameter], window: Window, history: History) -> Observation:
     own, merged = Observation(trained=set(parameters)), Observation()
-    with leaving_no_trace(model, window.device):
+    with rehearsal(state), uncompiled():
         for part in window.parts:
-            observed = _observe_part(model, parameters, window, part, plan)
+            observed = _observe_part(parameters, window, part, history)
             if part.samples:
                 own.absorb(observed)
     for observed in gather_objects("the dry run's results", own):
@@ -95,22 +99,19 @@ def _observe(model: nn.Module, parameters: dict[str, nn.Parameter], window: Wind
     return merged
 
 
-def _observe_part(
-    model: nn.Module, parameters: dict[str, nn.Parameter], window: Window, part: Part, plan: Plan
-) -> Observation:
-    flow, everything = Dataflow(parameters), list(model.parameters())
+def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Part, history: History) -> Observation:
+    flow = Dataflow(parameters)
     observation = Observation(last_use=flow.last_use)
-    with window.forward(part, rehearsal=True, watcher=flow) as forward:
-        own_keys: list[TermKey] = list(forward.terms) if part.samples else []
+    with window.forward(part, watcher=flow) as terms:
+        own_keys = list(terms) if part.samples else []
         keys = sorted({key for keys in gather_objects("the dry run's terms", own_keys) for key in keys})
-        plan.add_terms(keys)
-        observation.mixes_samples = forward.tape.mixes_samples
+        history.add_terms(keys)
+        observation.mixes_samples = current_tape().mixes_samples
         # Every rank goes through every term, because another rank's backward may need this one's collectives.
         for key in keys:
-            term = forward.terms.get(key)
-            take_gradients(everything)
-            if (root := forward.root([_as_weighted(term.total, term.count)] if term else [])) is not None:
-                root.backward(retain_graph=True)
+            term = terms.get(key)
+            take_gradients(window.inventory.parameters)
+            Backward([term.local_value] if term else []).run(retain_graph=True)
             trace = TermTrace({name: _reach_of(value.grad) for name, value in parameters.items()})
             if term:
                 trace.count = part.samples if term.count is None else float(term.count)
@@ -120,11 +121,6 @@ def _observe_part(
             observation.absorb(Observation({key.name: trace}))
     observation.exits = flow.paths_out_of_torch()
     return observation
-
-
-def _as_weighted(total: Tensor, count: Tensor | None) -> Tensor:
-    # A sum over a million pixels would overflow in half precision.
-    return total if count is None else total / count.clamp(min=1)
 
 
 def _reach_of(gradient: Tensor | None) -> Reach:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from safedist._compat import tree_map_only
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _DROPOUT_RATES = ("p", "drop_prob", "dropout")

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import psutil
 import torch
-import torch.distributed as dist
 
+from safedist._compat import all_groups
 from safedist._runtime import notices
 from safedist._runtime.communication import gather_objects
 from safedist._wording import name_ranks
@@ -85,7 +85,7 @@ class LeakWatch:
         # Freed memory that the allocator holds on to would look like growth.
         _malloc_trim()(0)
         process = psutil.Process()
-        groups = len(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else 0
+        groups = len(all_groups())
         gpu = torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
         memory = process.memory_info()
         # Pages of mapped files, such as a dataset's, are only a cache.

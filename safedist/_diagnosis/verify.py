@@ -1,8 +1,10 @@
-"""One process records a few steps and an evaluation. N processes repeat each from its weights."""
+"""One process records a few steps of a real `fit`, and an evaluation. N processes repeat each from its weights."""
 
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safedist._diagnosis.activations import DATA, Activations
-from safedist._diagnosis.comparison import Stage, judge
+from safedist._data.parts import Part
+from safedist._diagnosis.comparison import DATA, Activations, Stage, judge
 from safedist._diagnosis.drift import refuse_drift
 from safedist._diagnosis.exact_mode import ExactMode, float64_by_default, switch_dropout_off, widen
 from safedist._runtime import world
-from safedist._runtime.activity import now
 from safedist._runtime.communication import any_rank, on_rank
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import capture_streams
+from safedist._state import RunState
+from safedist._step.rehearsal import uncompiled
+from safedist._step.stepper import Watcher
+from safedist._step.window import Window
 from safedist._wording import printable
 from safedist.errors import SafedistError
 
@@ -28,83 +33,89 @@ class Verdict(NamedTuple):
     text: str
 
 
+class _Done(BaseException):
+    """Ends the fit."""
+
+
 def record(trainer: Any, folder: Path, steps: int) -> None:
-    rehearsal = _Rehearsal(trainer)
+    stages: list[bool] = []
+
+    def save(state: RunState, stage: Stage) -> None:
+        stage.state_after = {"model": state.model.state_dict()} | {n: p.state_dict() for n, p in _shared(state).items()}
+        torch.save(stage, folder / f"stage-{len(stages)}.pt")
+        stages.append(bool(stage.tables.get("gradients")))
+
     folder.mkdir(parents=True, exist_ok=True)
-    torch.save(rehearsal.shared_state(), folder / "start.pt")
-    applied = False
-    for index, stage in enumerate(rehearsal.stages(steps)):
-        stage.state_after = rehearsal.shared_state() if index < steps else None
-        applied |= bool(stage.tables.get("gradients"))
-        torch.save(stage, folder / f"stage-{index}.pt")
-    if not applied:
+    _watch_fit(trainer, steps, save)
+    if not any(stages):
         raise SafedistError("no step of one process gave a finite gradient, so there is nothing to compare. Run check.")
 
 
 def compare(trainer: Any, folder: Path, steps: int) -> Verdict:
-    rehearsal = _Rehearsal(trainer)
-    rehearsal.load_shared_state(_load(folder / "start.pt"))
     lines = [f"One process against {world.size()}, in float64, each step from shared weights. Dropout is switched off."]
-    with closing(rehearsal.stages(steps)) as stages:
-        for index, stage in enumerate(stages):
-            expected = _load(folder / f"stage-{index}.pt")
-            same, text = on_rank("the verdict", partial(judge, trainer.model, expected, stage))
-            lines.append(f"{stage.name}: {text}")
-            if not same:
-                return Verdict(False, printable("\n".join(lines)))
-            try:
-                refuse_drift(trainer.model)
-            except SafedistError as error:
-                return Verdict(False, printable("\n".join([*lines, f"But {error}"])))
-            if expected.state_after:
-                rehearsal.load_shared_state(expected.state_after)
-    lines.append(f"Verified: {world.size()} processes give the result of one.")
-    return Verdict(True, printable("\n".join(lines)))
+    verdicts: list[bool] = []
+
+    def compare_stage(state: RunState, stage: Stage) -> None:
+        # The file is the one that `record` has just written, in a private folder.
+        expected = torch.load(folder / f"stage-{len(verdicts)}.pt", map_location="cpu", weights_only=False, mmap=True)
+        same, text = on_rank("the verdict", partial(judge, state.model, expected, stage))
+        lines.extend([f"{stage.name}: {text}"] * bool(stage.tables))
+        try:
+            if same:
+                refuse_drift(state.model)
+        except SafedistError as error:
+            same = False
+            lines.append(f"But {error}")
+        verdicts.append(same)
+        if not same:
+            raise _Done
+        state.model.load_state_dict(expected.state_after["model"])
+        for name, part in _shared(state).items():
+            part.load_state_dict(copy.deepcopy(expected.state_after[name]))
+
+    _watch_fit(trainer, steps, compare_stage)
+    lines += [f"Verified: {world.size()} processes give the result of one."] * all(verdicts)
+    return Verdict(all(verdicts), printable("\n".join(lines)))
 
 
-def _load(path: Path) -> Any:
-    # The file is the one that `record` has just written, in a private folder.
-    return torch.load(path, map_location="cpu", weights_only=False, mmap=True)
+def _shared(state: RunState) -> dict[str, Any]:
+    return {"optimizers": state.optimizers, "own": state.own}
 
 
-class _Rehearsal:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._state, self._stepper = trainer._machinery()
-        self._activations = Activations(trainer.model)
-        self._stage = Stage("")
-        switch_dropout_off(trainer.model.double())
-        self._state.optimizers.move_state_to_parameters()
-        self._optimize = trainer.optimize
-        trainer.optimize, trainer.eval_step = self._recorded_optimize, self._exactly(trainer.eval_step)
+def _watch_fit(trainer: Any, steps: int, on_stage: Callable[[RunState, Stage], None]) -> None:
+    with suppress(_Done), uncompiled():
+        trainer._watch(partial(_Recorder, trainer, steps, on_stage))
+        trainer.fit()
 
-    def shared_state(self) -> dict[str, Any]:
-        state = self._state
-        return {"model": state.model.state_dict(), "own": state.get_own_state(), **state.optimizers.state_dict()}
 
-    def load_shared_state(self, shared: dict[str, Any]) -> None:
-        self._state.model.load_state_dict(shared["model"])
-        self._state.optimizers.load_state_dict(copy.deepcopy({k: v for k, v in shared.items() if k != "model"}))
-        self._state.set_own_state(copy.deepcopy(shared["own"]))
+class _Recorder(Watcher):
+    """Hands `on_stage` the start, each step, and the evaluation."""
 
-    def stages(self, steps: int) -> Generator[Stage]:
-        state, progress = self._state, self._state.progress
-        with closing(state.feed):
-            for _ in range(steps):
-                parts = state.feed.take(progress.epoch, progress.position, state.config.accumulation_steps)
-                parts = [part._replace(batch=widen(part.batch)) for part in parts]
-                with self._recording(f"step {progress.step + 1}") as stage, float64_by_default():
-                    self._stepper.step(self._trainer.train_step, parts, is_custom=True)
-                progress.count_step(len(parts), parts[-1].is_last)
-                progress.settle()
-                now.step = progress.step
-                tensors = state.model.state_dict().items()
-                stage.tables["weights"] = {name: value for name, value in tensors if isinstance(value, Tensor)}
-                yield stage
+    keeps_the_run = False
+
+    def __init__(self, trainer: Any, steps: int, on_stage: Callable[[RunState, Stage], None], state: RunState) -> None:
+        self._trainer, self._steps, self._on_stage, self._state = trainer, steps, partial(on_stage, state), state
+        self._activations, self._stage = Activations(state.model), Stage("the start")
+        config, never = state.config, sys.maxsize
+        ends: Any = {name: max(end, steps) for name in ("max_steps", "max_epochs") if (end := getattr(config, name))}
+        state.config = replace(config, precision="fp32", eval_every=never, checkpoint_every=never, **ends)
+        switch_dropout_off(state.model.double())
+        state.optimizers.move_state_to_parameters()
+        self._on_stage(self._stage)
+
+    @contextmanager
+    def around_step(self, parts: list[Part]) -> Iterator[list[Part]]:
+        progress = self._state.progress
+        with self._recording(f"step {progress.step + 1}") as stage, float64_by_default():
+            yield [part._replace(batch=widen(part.batch)) for part in parts]
+            tensors = self._state.model.state_dict().items()
+            stage.tables["weights"] = {name: value for name, value in tensors if isinstance(value, Tensor)}
+        if progress.step < self._steps and not progress.stop_requested:
+            return
         if self._trainer.val_loader is not None:
             with self._recording("evaluation") as stage:
                 stage.tables["metrics"] = _as_tensors(self._trainer.evaluate())
-            yield stage
+        raise _Done
 
     @contextmanager
     def _recording(self, name: str) -> Iterator[Stage]:
@@ -113,8 +124,9 @@ class _Rehearsal:
             yield stage
         stage.activations = self._activations.collect()
         (stage.drew_at_random,) = any_rank("random draws", stage.drew_at_random)
+        self._on_stage(stage)
 
-    def _exactly(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def wrap(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def run(batch: Any) -> Any:
             batch, streams = widen(batch), fingerprint(capture_streams(self._state.device))
             self._activations.add(DATA, batch)
@@ -125,20 +137,16 @@ class _Rehearsal:
 
         return run
 
-    def _recorded_optimize(self, loss_fn: Callable[[Any], Any], batches: Iterable[Any], **options: Any) -> bool:
-        applied = self._optimize(self._exactly(loss_fn), batches, **options)
-        name = options.get("optimizer")
-        suffix, tables = f" (optimizer {name})" if name else "", self._stage.tables
-        losses = {term + suffix: value for term, value in self._stepper.last_outcome.losses.items()}
-        tables.setdefault("loss terms", {}).update(_as_tensors(losses))
-        held = set(map(id, self._state.optimizers.tensors(name)))
+    def after_update(self, window: Window, losses: dict[str, float]) -> None:
+        suffix, tables = f" (optimizer {window.optimizer})" if window.optimizer else "", self._stage.tables
+        tables.setdefault("loss terms", {}).update(_as_tensors({term + suffix: loss for term, loss in losses.items()}))
+        held = set(map(id, self._state.optimizers.tensors(window.optimizer)))
         # From the loss backwards, so that the first to differ is the nearest to the cause.
         tables.setdefault("gradients", {}).update(
             (key, parameter.grad.to_dense().clone())
             for key, parameter in reversed(list(self._state.model.named_parameters()))
             if id(parameter) in held and parameter.grad is not None
         )
-        return applied
 
 
 def _as_tensors(numbers: dict[str, float]) -> dict[str, Tensor]:

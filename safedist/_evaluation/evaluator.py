@@ -8,19 +8,17 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
 
 from safedist._data.feed import Feed
 from safedist._data.parts import Part
-from safedist._evaluation.catalogue import Metrics, adopt
 from safedist._evaluation.model_state import batch_statistics_concerns, eval_mode, first_ranks_buffers
-from safedist._evaluation.tally import Tally
+from safedist._evaluation.tally import Metrics, Tally, adopt
 from safedist._runtime import notices
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import barrier, gather_numbers, gather_objects
 from safedist._runtime.randomness import streams_preserved
 from safedist._runtime.signals import Interrupted
-from safedist._runtime.tape import Tape, recording
+from safedist._state import RunState
 from safedist._wording import by_ranks
 from safedist.errors import SafedistError
 
@@ -29,14 +27,22 @@ _MOST_BATCHES_BETWEEN_MEETINGS = 64
 
 
 class Evaluator:
-    def __init__(self, model: nn.Module, metrics: Metrics | None, device: torch.device) -> None:
-        self.metrics = adopt(metrics, device)
-        self._model, self._device = model, device
+    def __init__(self, state: RunState, metrics: Metrics | None) -> None:
+        self.metrics = adopt(metrics, state.device)
+        self._model, self._device, self._seed = state.model, state.device, state.config.seed
+        self._feeds: dict[str, Feed] = {}
         self._warned: set[str] = set()
+
+    def feed_for(self, name: str, loader: Any) -> Feed:
+        """It lives as long as its loader keeps the name, and with it any persistent workers."""
+        if name not in self._feeds or self._feeds[name].loader is not loader:
+            with phase(f"opening {name}"):
+                self._feeds[name] = Feed(name, loader, self._seed, self._device, training=False)
+        return self._feeds[name]
 
     def run(self, feed: Feed, eval_step: Callable[[Any], None], is_interrupted: Callable[[], bool]) -> dict[str, float]:
         barrier("evaluate")
-        with phase("evaluating"), recording(Tape(evaluating=True)), torch.no_grad(), streams_preserved(self._device):
+        with phase("evaluating", mode="evaluation", samples=1), torch.no_grad(), streams_preserved(self._device):
             tally = Tally(self.metrics)
             with tally.counting(), eval_mode(self._model), first_ranks_buffers(self._model, self._device):
                 _Pass(feed, eval_step, tally).run(is_interrupted)

@@ -10,8 +10,7 @@ from torchmetrics import NormalizedRootMeanSquaredError, PearsonCorrCoef
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from safedist._evaluation.internals import put_states, take_over
-from safedist._evaluation.recording import RULELESS, Recording, Share
-from safedist._evaluation.signatures import signature
+from safedist._evaluation.recording import RULELESS, Recording, Share, digest
 from safedist.errors import SafedistError
 
 
@@ -34,15 +33,15 @@ def _refuse_unmergeable(own: Recording, shares: Sequence[Share], is_updated: boo
     kind = type(own.metric).__name__
     if fault := next((share.fault for share in shares if share.fault), None):
         raise SafedistError(f"{kind} {fault}")
-    if own.outlives_reset and any(share.start != signature(own.start) for share in shares):
+    if own.outlives_reset and any(share.start != digest(own.start) for share in shares):
         raise SafedistError(
             f"{kind} keeps states through reset() that differ between ranks.\n"
             "Fill them in eval_step, or from the same data on every rank."
         )
     for name in sorted({name for share in shares for name in share.unmergeable}):
-        signatures = {share.unmergeable.get(name) for share in shares}
+        digests = {share.unmergeable.get(name) for share in shares}
         # An attribute does not travel, so even a constant one is missing on a rank that has not updated.
-        if len(signatures) == 1 and None not in signatures and (is_updated or name in own.reductions):
+        if len(digests) == 1 and None not in digests and (is_updated or name in own.reductions):
             continue
         if name not in own.reductions:
             raise SafedistError(

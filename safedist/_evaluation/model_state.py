@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from safedist._compat import BatchNorm
 from safedist._runtime import world
 from safedist._runtime.communication import copy_from_first_rank, gather_objects
 from safedist._runtime.fingerprints import fingerprint
@@ -30,7 +31,7 @@ def batch_statistics_concerns(model: nn.Module) -> Iterator[str]:
     names = [
         name or "the model"
         for name, module in model.named_modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
+        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
     ]
     if names and world.size() > 1:
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""

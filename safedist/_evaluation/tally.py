@@ -3,19 +3,29 @@
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from numbers import Real
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
 
 from safedist._data.parts import Part
-from safedist._evaluation.catalogue import Metrics, members
 from safedist._evaluation.internals import reset, take_over
 from safedist._evaluation.merging import merge
-from safedist._evaluation.misuse import Usage, UsageWatch
+from safedist._evaluation.misuse import Usage, UsageWatch, refuse_if_batch_dependent
 from safedist._evaluation.recording import Recording, Share
-from safedist._evaluation.scores import flatten
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.randomness import seed_streams
 from safedist._wording import table_by_ranks
 from safedist.errors import SafedistError
+
+MOST_SCORES = 100_000
+Metrics = Mapping[str, Any] | MetricCollection
 
 
 class Tally:
@@ -64,22 +74,22 @@ class Tally:
         shares, usages = self._gather()
         for watch, by_rank in zip(self._watches, zip(*usages, strict=True), strict=True):
             self.concerns += watch.concerns(by_rank)
-        outcomes: dict[str, dict[str, float] | str] = {}
+        results: dict[str, dict[str, float] | str] = {}
         for name, places in self._places.items():
             # update() may set attributes that compute() needs, so the work falls to a rank that has updated.
             updated = [sum(own[place] is not None for place in places) for own in shares]
             if not any(updated):
                 self.concerns.append(f"eval_step never updated metric {name!r}, so it has no score.")
             elif updated.index(max(updated)) == world.rank():
-                outcomes[name] = self._outcome(name, shares)
+                results[name] = self._compute(name, shares)
         # States that outlive the reset must be whole on every rank. Whichever rank computes has named any fault.
         for place, recording in enumerate(self._recordings):
             if recording.outlives_reset:
                 with suppress(Exception):
                     self._merge(place, shares)
-        for others in gather_objects("the scores", outcomes):
-            outcomes |= others
-        return _joined({name: outcomes[name] for name in self._order if name in outcomes})
+        for others in gather_objects("the scores", results):
+            results |= others
+        return _joined({name: results[name] for name in self._order if name in results})
 
     def _gather(self) -> tuple[Sequence[list[Share | None]], Sequence[list[Usage]]]:
         layout = ", ".join(f"{name} ({type(member).__name__})" for name, member in self._members.items())
@@ -96,7 +106,7 @@ class Tally:
             merge(self._recordings[place], updates)
             self._merged.add(place)
 
-    def _outcome(self, name: str, shares: Sequence[Sequence[Share | None]]) -> dict[str, float] | str:
+    def _compute(self, name: str, shares: Sequence[Sequence[Share | None]]) -> dict[str, float] | str:
         member = self._members[name]
         try:
             for place in self._places[name]:
@@ -110,14 +120,74 @@ class Tally:
             return f"metric {name!r} could not be computed.\n{traceback.format_exc().rstrip()}"
 
 
-def _joined(outcomes: Mapping[str, dict[str, float] | str]) -> dict[str, float]:
+def _joined(results: Mapping[str, dict[str, float] | str]) -> dict[str, float]:
     scores: dict[str, float] = {}
     owners: dict[str, str] = {}
-    for name, outcome in outcomes.items():
-        if isinstance(outcome, str):
-            raise SafedistError(outcome)
-        for key in outcome:
+    for name, result in results.items():
+        if isinstance(result, str):
+            raise SafedistError(result)
+        for key in result:
             if owners.setdefault(key, name) != name:
                 raise SafedistError(f"metrics {owners[key]!r} and {name!r} both give a score {key!r}. Rename one.")
-        scores |= outcome
+        scores |= result
     return scores
+
+
+def flatten(name: str, result: Any, *, bare_keys: bool) -> dict[str, float]:
+    """A mapping gives `name/key`, or just `key` if bare, and a vector `name/0`, `name/1`."""
+    path = () if bare_keys and isinstance(result, Mapping) else (name,)
+    scores = dict(islice(_numbers(path, result), MOST_SCORES + 1))
+    if len(scores) > MOST_SCORES:
+        raise SafedistError(f"it gives more than {MOST_SCORES:,} numbers. Sum them up in compute().")
+    return scores
+
+
+def _numbers(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist() if value.ndim < 2 else list(value)
+    elif isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _numbers((*path, str(key)), item)
+    elif isinstance(value, Real):
+        yield "/".join(path), float(value)
+    else:
+        raise SafedistError(
+            f"compute() gave a {type(value).__name__} for {'/'.join(path)!r}. "
+            "Return a number, a tensor, or a mapping of those."
+        )
+
+
+def adopt(metrics: Metrics | None, device: torch.device) -> Metrics:
+    """The metrics as `eval_step` sees them: on the device, and local to this rank."""
+    if metrics is None:
+        metrics = {}
+    if not isinstance(metrics, Mapping | MetricCollection):
+        raise SafedistError(
+            f"metrics is a {type(metrics).__name__}. Give a mapping from name to metric, such as "
+            "{'accuracy': MulticlassAccuracy(10)}, or a MetricCollection."
+        )
+    roots = {"metrics": metrics} if isinstance(metrics, MetricCollection) else metrics
+    for name, root in roots.items():
+        if not isinstance(name, str):
+            raise SafedistError(f"metrics has the key {name!r}. Name each metric with a string.")
+        if not isinstance(root, Metric | MetricCollection):
+            what = f"the class {root.__name__}" if isinstance(root, type) else f"a {type(root).__name__}"
+            raise SafedistError(f"metric {name!r} is {what}. Give an instance of torchmetrics.Metric.")
+        for metric in take_over(root):
+            metric.to(device)
+    if world.size() > 1:
+        for name, member in members(metrics):
+            for metric in take_over(member):
+                refuse_if_batch_dependent(name, metric)
+    return metrics if isinstance(metrics, MetricCollection) else MappingProxyType(dict(metrics))
+
+
+def members(metrics: Metrics, prefix: str = "") -> Iterator[tuple[str, Metric]]:
+    """Each metric that is computed by itself. A collection stands for its members."""
+    for name, metric in metrics.items():
+        if isinstance(metric, MetricCollection):
+            yield from members(metric, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", metric

@@ -12,7 +12,6 @@ from torch import Tensor
 from safedist._reporting.reporter import Reporter
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import gather_objects, on_rank
-from safedist._runtime.tape import current_tape
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
@@ -58,10 +57,10 @@ class Journal:
             raise SafedistError(f"log cannot use the name {name!r}. Give a text other than 'step' and 'epoch'.")
         if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
             raise SafedistError(f"log({name!r}, ...) needs one number. Reduce the value first, with .mean() or .sum().")
-        entry, tape = self._users.get(name), current_tape()
+        entry = self._users.get(name)
         if entry is None or entry.step != now.step:
             entry = self._users[name] = _Entry(now.step)
-        weight = tape.samples or _NEXT_TO_NOTHING
+        weight = now.samples or _NEXT_TO_NOTHING
         # A tensor stays on its device until the line is written.
         entry.total += weight * (value.detach().double().reshape(()) if isinstance(value, Tensor) else float(value))
         entry.weight += weight

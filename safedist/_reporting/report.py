@@ -1,25 +1,30 @@
 """report.html: one page, with no scripts, built from the run folder's files alone."""
 
+import base64
+import io
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, Template
+from PIL import Image
 
 from safedist._drafts import write_whole
 from safedist._reporting import charts, run_files
 from safedist._reporting.charts import Chart, Series, draw, number
-from safedist._reporting.thumbnails import thumbnails
 from safedist._wording import printable
 
 _MOST_CHARTS = 12
 _MOST_CURVES = 8
 _MOST_SCORES = 1000
 _SPEED = {"samples_per_second": "Samples per second", "data_wait": "Time waiting for data, %"}
+_MOST_PICTURES = 12
+_HALF_PAGE, _WHOLE_PAGE = (550, 550), (1100, 550)
 
 
 def write_report(folder: Path) -> None:
@@ -112,3 +117,32 @@ def _skipped_chart(skipped: Series | None) -> Chart | None:
     if skipped is None or not np.nansum(skipped.values):
         return None
     return draw("Updates skipped so far", {"skipped": Series(skipped.steps, np.nancumsum(skipped.values))})
+
+
+class Thumbnail(NamedTuple):
+    name: str
+    uri: str
+    width: int
+    height: int
+
+
+def thumbnails(folder: Path) -> list[Thumbnail]:
+    files = sorted(path for path in folder.rglob("*") if not path.name.startswith("."))
+    # Beside JPEGs, the PNGs are maps of labels or depths, for programs to read.
+    pictures = [path for path in files if path.suffix.lower() in (".jpg", ".jpeg")]
+    pictures = pictures or [path for path in files if path.suffix.lower() == ".png"]
+    return list(islice(filter(None, (_thumbnail(path, folder) for path in pictures)), _MOST_PICTURES))
+
+
+def _thumbnail(path: Path, folder: Path) -> Thumbnail | None:
+    stream = io.BytesIO()
+    try:
+        with Image.open(path) as image:
+            if image.mode.startswith(("I", "F")):
+                return None
+            image.thumbnail(_WHOLE_PAGE if image.width > 2.5 * image.height else _HALF_PAGE)
+            image.convert("RGB").save(stream, "JPEG", quality=82)
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+    uri = f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
+    return Thumbnail(str(path.relative_to(folder)), uri, *image.size)

@@ -1,4 +1,4 @@
-"""What this rank is doing, for reports that are written while it is stuck or failing."""
+"""What this rank is doing, for the code that depends on it and for reports on a rank that is stuck or failing."""
 
 import sysconfig
 import traceback
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = Path(sysconfig.get_path("purelib"))
@@ -20,7 +20,15 @@ class Activity:
     rank: int = 0
     step: int = 0
     phase: str | None = None
+    mode: Literal["real", "rehearsal", "evaluation"] = "real"
+    samples: int = 1
+    """Of this rank, in the batch at hand."""
     latest_work: Any = None
+
+    @property
+    def is_placeholder(self) -> bool:
+        """A rank with no samples still holds one, to take part in the collectives. It must add nothing."""
+        return self.samples == 0
 
     def describe(self) -> str:
         return f"at step {self.step}, {self.phase or 'outside the trainer'}"
@@ -30,8 +38,9 @@ now = Activity()
 
 
 @contextmanager
-def phase(name: str) -> Iterator[None]:
-    outer, now.phase = now.phase, name
+def phase(name: str | None, **changes: Any) -> Iterator[None]:
+    outer = {key: getattr(now, key) for key in ("phase", *changes)}
+    vars(now).update(changes, phase=name)
     try:
         yield
     except BaseException as error:
@@ -39,7 +48,7 @@ def phase(name: str) -> Iterator[None]:
         vars(error).setdefault("_safedist_activity", now.describe())
         raise
     finally:
-        now.phase = outer
+        vars(now).update(outer)
 
 
 def activity_of(error: BaseException) -> str | None:

@@ -1,9 +1,11 @@
 """Every collective that safedist issues goes through here, where the watchdog can see it."""
 
+import io
 import os
+import pickle
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -12,16 +14,16 @@ import torch.distributed as dist
 from safedist._runtime import world
 from safedist._runtime.activity import now, users_frames
 from safedist._runtime.failures import PeerLostError, is_lost_connection
-from safedist._runtime.packing import pack, unpack
 from safedist._runtime.randomness import CPU
 from safedist._runtime.world import Purpose
-from safedist._wording import table_by_ranks
+from safedist._wording import by_ranks, table_by_ranks
 from safedist.errors import SafedistError
 
 Value = TypeVar("Value")
 _HEADER_NUMBERS = 4
 _MOST_RANKS_TO_GATHER = 8
 _SECONDS_AWAKE = 0.01
+_MOST_LINES = 6
 
 
 def tag_of(label: str) -> int:
@@ -124,20 +126,20 @@ def gather_objects(label: str, value: Value) -> list[Value]:
     """Each rank's value. Tensors inside arrive on the CPU."""
     if world.size() == 1:
         return [value]
-    packed = pack(value)
+    packed = _pack(value)
     lengths = gather_number(label, len(packed))
     padded = torch.nn.functional.pad(packed, (0, max(lengths) - len(packed)))
-    return [unpack(row[:length]) for row, length in zip(gather_stacked(padded, "control"), lengths, strict=True)]
+    return [_unpack(row[:length]) for row, length in zip(gather_stacked(padded, "control"), lengths, strict=True)]
 
 
 def broadcast_object(label: str, value: Any, source: int = 0) -> Any:
     if world.size() == 1:
         return value
-    packed = pack(value if world.rank() == source else None)
+    packed = _pack(value if world.rank() == source else None)
     length = gather_number(label, len(packed))[source]
     received = packed if world.rank() == source else packed.new_empty(length)
     broadcast_in_place(received, source, "control")
-    return value if world.rank() == source else unpack(received)
+    return value if world.rank() == source else _unpack(received)
 
 
 def on_rank(label: str, action: Callable[[], Value], source: int = 0) -> Value:
@@ -174,3 +176,44 @@ def copy_from_first_rank(tensors: Sequence[torch.Tensor], device: torch.device) 
         broadcast_in_place(dense.reshape(-1).view(torch.uint8), 0, "gradients")
         if world.rank() != 0 and not torch.equal(dense, tensor.to(device)):
             tensor.detach().copy_(dense)
+
+
+def require_agreement(subject: str, facts: Mapping[str, Hashable], cure: str) -> None:
+    """Raises on every rank, with the facts that differ. The facts travel only then."""
+    if is_equal_everywhere(subject, tag_of(repr(sorted(facts.items())))):
+        return
+    views = gather_objects(subject, dict(facts))
+    lines = []
+    for name in dict.fromkeys(name for view in views for name in view):
+        values = by_ranks([view.get(name, "absent") for view in views])
+        if len(values) > 1:
+            lines.append(f"  {name}: " + "; ".join(f"{value} on {ranks}" for ranks, value in values))
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
+    if lines:
+        raise SafedistError("\n".join([f"the ranks disagree on {subject}.", *lines, cure]))
+
+
+def _pack(value: Any) -> torch.Tensor:
+    stream = io.BytesIO()
+    _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+
+
+def _unpack(packed: torch.Tensor) -> Any:
+    return pickle.loads(packed.numpy().data)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return NotImplemented
+        # A tensor's own pickle holds the whole storage behind a view, and names the sender's device.
+        # The strides must survive: a fused optimizer assumes that its state has those of the parameter.
+        dense = value.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
+        raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+        return _rebuild_tensor, (raw, value.dtype, tuple(value.shape), dense.stride())
+
+
+def _rebuild_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(raw).view(dtype).as_strided(shape, strides) if raw.size else torch.empty(shape, dtype=dtype)

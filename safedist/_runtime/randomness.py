@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from safedist._runtime.activity import now
+
 CPU = torch.device("cpu")
 RandomState = dict[str, Any]
 
@@ -48,3 +50,31 @@ def streams_preserved(device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         restore_streams(state, device)
+
+
+@contextmanager
+def shared_stream(device: torch.device, *sources: int | str) -> Iterator[None]:
+    """Every rank makes the same draws in here, and its own stream stays where it was."""
+    with streams_preserved(device):
+        seed_streams(derive_seed(*sources), device)
+        yield
+
+
+class RunStreams:
+    """A rank's streams in one run."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._seed, self._device = seed, device
+
+    def start(self) -> None:
+        seed_streams(derive_seed(self._seed, "rank", now.rank), self._device)
+
+    def state_dict(self) -> RandomState:
+        return capture_streams(self._device)
+
+    def load_state_dict(self, state: RandomState | None) -> None:
+        """A checkpoint of another number of ranks has none for this one."""
+        if state:
+            restore_streams(state, self._device)
+        else:
+            seed_streams(derive_seed(self._seed, "rank", now.rank, now.step), self._device)

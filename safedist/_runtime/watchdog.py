@@ -3,7 +3,9 @@
 It talks through the rendezvous store, never a process group, so it works while the main thread is stuck in one.
 """
 
+import json
 import os
+import socket
 import sys
 import threading
 import time
@@ -17,7 +19,6 @@ import torch.distributed as dist
 
 from safedist._runtime import failures, notices
 from safedist._runtime.activity import now, users_frames
-from safedist._runtime.neighbours import Neighbours
 from safedist._wording import name_ranks, table_by_ranks
 
 _TICK = 0.25
@@ -44,7 +45,7 @@ class Watchdog:
         self._warned = False
         self._answered = 0
         self._first_claim: str | None = None
-        self._neighbours = Neighbours(self._store, rank, size)
+        self._neighbours = _Neighbours(self._store, rank, size)
         self._stopping = threading.Event()
         failures.claim_first = self._claim_first
         # The clock has a thread of its own, because a store on a lost machine blocks its callers.
@@ -194,3 +195,39 @@ class Watchdog:
     def _end(self, report: str) -> NoReturn:
         failures.deliver(report, is_cause=False)
         failures.exit_now(1)
+
+
+class _Neighbours:
+    """The processes of the other ranks on this machine."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store, self._rank = store, rank
+        self._keys = [f"process/{number}" for number in range(size)]
+        self._processes: dict[int, psutil.Process] | None = None
+        store.set(self._keys[rank], json.dumps([_pid_namespace(), os.getpid()]))
+
+    def processes(self) -> dict[int, psutil.Process]:
+        """By rank. Empty until every rank has said where it is."""
+        if self._processes is None and self._store.check(self._keys):
+            self._processes, own_namespace = {}, _pid_namespace()
+            for rank, (namespace, pid) in enumerate(map(json.loads, self._store.multi_get(self._keys))):
+                if rank != self._rank and namespace == own_namespace:
+                    with suppress(psutil.Error):
+                        self._processes[rank] = psutil.Process(pid)
+        return self._processes or {}
+
+    def dead(self) -> list[int]:
+        return [rank for rank, process in self.processes().items() if not _is_alive(process)]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _pid_namespace() -> str:
+    """Equal for two ranks only if a process id means the same to both."""
+    link = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()} {psutil.boot_time():.0f} {os.readlink(link) if link.is_symlink() else ''}"

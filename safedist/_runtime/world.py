@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
+from safedist._compat import default_store
 from safedist._runtime.activity import now
 from safedist._runtime.environment import adopt_slurm_environment
 from safedist._runtime.failures import report_uncaught_errors
@@ -101,7 +102,7 @@ def join(device: torch.device, timeout_seconds: float) -> None:
     world.timeout_seconds = timeout_seconds
     if size() > 1:
         if world.watchdog is None:
-            world.watchdog = Watchdog(dist.distributed_c10d._get_default_store(), rank(), size())
+            world.watchdog = Watchdog(default_store(), rank(), size())
             atexit.register(world.watchdog.stop)
         world.watchdog.timeout_seconds = timeout_seconds
         # Making a group is itself a collective, so it happens here, where all ranks are.

@@ -53,8 +53,8 @@ def test_with_all_damaged_the_run_does_not_start_afresh(pools, finished, tmp_pat
 
 def test_a_newer_format_is_refused(pools, finished, tmp_path):
     manifest = tmp_path / "checkpoints/step-00000011/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    assert "format 2, which is newer" in error_of(pools[2], Run(output_dir=tmp_path), run)
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    assert "format 99, which is newer" in error_of(pools[2], Run(output_dir=tmp_path), run)
 
 
 @pytest.mark.parametrize(

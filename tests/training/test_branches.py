@@ -43,9 +43,9 @@ def test_idle_heads_do_not_decay_and_one_warning_names_them(ranks):
 def flags_and_gradients(case):
     trainer = case.trainer()
     trainer.fit()
-    (updater,) = trainer._machinery()[1]._updaters.values()
+    ((_, reducer),) = trainer._SafeTrainer__updater._reducers.values()
     missing = [name for name, parameter in trainer.model.named_parameters() if parameter.grad is None]
-    return updater._reducer.ddp.find_unused_parameters, missing
+    return reducer.ddp.find_unused_parameters, missing
 
 
 class Branch(Case):

@@ -1,0 +1,113 @@
+"""A run's checkpoints during `fit`. Every rank makes the same calls, and a thread of rank 0 touches the disk."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from safedist._checkpoint import format
+from safedist._checkpoint.contents import capture, restore, saveable_parts
+from safedist._checkpoint.folder import locked, prune, set_aside_after, tidy
+from safedist._checkpoint.format import Checkpoint
+from safedist._checkpoint.resuming import find_checkpoint
+from safedist._checkpoint.values import Staging
+from safedist._checkpoint.weights import split_state
+from safedist._drafts import write_whole
+from safedist._runtime import world
+from safedist._runtime.activity import phase
+from safedist._runtime.communication import on_every_rank, on_rank
+from safedist._runtime.notices import warn
+from safedist._state import RunState
+from safedist.errors import SafedistError
+
+
+class Checkpointer:
+    def __init__(self, state: RunState) -> None:
+        self._state, self._run = state, Path(state.config.output_dir or "")
+        self._staging = Staging()
+        self._pending: Future[str | None] | None = None
+
+    @contextmanager
+    def opened(self, resume: str | Path | None, recipe: str | None) -> Iterator[None]:
+        """Holds the run folder, with the state put back to that of the checkpoint."""
+        with ExitStack() as held:
+            with phase("opening the run folder"):
+                on_every_rank("checking the state", lambda: saveable_parts(self._state))
+                on_rank("locking the run folder", lambda: self._lock(held))
+                if checkpoint := find_checkpoint(self._run, resume):
+                    source = f"the checkpoint of step {checkpoint.step} in {self._run if resume == 'auto' else resume}"
+                    restore(self._state, checkpoint, source)
+                del checkpoint
+                on_rank("preparing the run folder", lambda: self._prepare(recipe))
+            self._thread = held.enter_context(ThreadPoolExecutor(1, thread_name_prefix="safedist-checkpoint"))
+            try:
+                yield
+            finally:
+                self.report_failure(wait=True)
+                self._staging = Staging()
+
+    def _lock(self, held: ExitStack) -> None:
+        held.enter_context(locked(self._run))
+        tidy(self._run)
+
+    def _prepare(self, recipe: str | None) -> None:
+        try:
+            set_aside_after(self._run, self._state.progress.step)
+            if recipe is not None:
+                write_whole(self._run / "recipe.yaml", recipe)
+        except OSError as error:
+            raise SafedistError(f"cannot write to {self._run}: {error.strerror}. Choose another output_dir.") from None
+
+    def save(self) -> None:
+        """Returns once the state is copied. It waits for the disk only if the last checkpoint is still on its way."""
+        with phase("saving a checkpoint"):
+            live = capture(self._state)
+            if world.rank() == 0:
+                self.report_failure(wait=True)
+                weights = self._staging.copy(live.weights, "weights", contiguous=True)
+                staged = live._replace(weights=weights, state=self._staging.copy(live.state, "state"))
+                self._pending = self._thread.submit(self._write, staged)
+
+    def report_failure(self, *, wait: bool = False) -> None:
+        if self._pending and (wait or self._pending.done()) and (problem := self._wait()):
+            warn(problem)
+
+    def finish(self, *, with_checkpoint: bool) -> None:
+        """Returns when all is on the disk, the bare weights too. No later checkpoint will make up for a failure."""
+        if with_checkpoint:
+            self.save()
+        with phase("saving the last checkpoint"):
+            on_rank("the last checkpoint", self._write_out)
+
+    def _wait(self) -> str | None:
+        """What went wrong with the last checkpoint, if anything did."""
+        pending, self._pending = self._pending, None
+        with phase("writing a checkpoint"):
+            return pending.result() if pending else None
+
+    def _write(self, checkpoint: Checkpoint) -> str | None:
+        try:
+            format.write(checkpoint, self._run / "checkpoints")
+            prune(self._run, self._state.config.keep_checkpoints, self._state.config.monitor_mode)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            # torch.save hides the OSError of a full disk behind an error of its own.
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            return (
+                f"the checkpoint of step {checkpoint.step} could not be written to {self._run}: {cause}\n"
+                "Earlier checkpoints are untouched. Free some space, or check the folder's permissions."
+            )
+        return None
+
+    def _write_out(self) -> None:
+        if problem := self._wait():
+            raise SafedistError(problem)
+        weights = self._staging.copy(split_state(self._state.model)[0], "weights", contiguous=True)
+        try:
+            format.write_weights(weights, self._run / format.WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise SafedistError(
+                f"cannot write {self._run / format.WEIGHTS}: {error}\n"
+                "The last checkpoint is whole. Free some space, and resume to write the file."
+            ) from None

@@ -1,0 +1,132 @@
+"""Every private interface of torch that safedist uses. The tests run them on torch 2.14."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import _create_work_from_future
+from torch.autograd.function import BackwardCFunction as PythonNode
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["BatchNorm", "PythonNode", "tree_leaves", "tree_map_only"]
+
+multiply_all = torch._foreach_mul_
+copy_all = torch._foreach_copy_
+batch_norm_moments = torch.batch_norm_update_stats
+batch_norm_backward = torch.ops.aten.native_batch_norm_backward
+
+
+# Modules and tensors.
+
+
+class Inventory:
+    """One quick walk over a model. Module.parameters() and its like build names, and take several times as long."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.parameters: list[nn.Parameter] = []
+        self.buffers: list[tuple[dict[str, Any], str, Tensor]] = []
+        self.batch_norms: list[BatchNorm] = []
+        modules: list[Any] = [model]
+        seen = {id(model), id(None)}
+        for module in modules:
+            for child in module._modules.values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+            if module._parameters:
+                self.parameters += [value for value in module._parameters.values() if value is not None]
+            if buffers := module._buffers:
+                self.buffers += [(buffers, name, value) for name, value in buffers.items() if value is not None]
+                if isinstance(module, BatchNorm):
+                    self.batch_norms.append(module)
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def users_of_storage(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those of `register_hook` and of `register_post_accumulate_grad_hook`. Autograd reads these very dicts."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+
+
+@contextmanager
+def gradient_hooks_held(parameters: Iterable[Tensor]) -> Iterator[None]:
+    held = [(hooks, hooks.copy()) for parameter in parameters for hooks in gradient_hooks(parameter) if hooks]
+    for hooks, _ in held:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, functions in held:
+            hooks.update(functions)
+
+
+# Autograd.
+
+
+def is_inside_function() -> bool:
+    """Whether this is the forward of an autograd.Function, where gradients are off and yet nothing is cut."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def enclosing_node() -> Any:
+    """The node of the outermost autograd.Function whose forward is running, such as a reentrant checkpoint."""
+    node, frame = None, sys._getframe() if is_inside_function() else None
+    while frame:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            first = frame.f_locals.get(frame.f_code.co_varnames[0])
+            node = first if isinstance(first, PythonNode) and any(first.needs_input_grad) else node
+        frame = frame.f_back
+    return node
+
+
+def zero_gradient_for(node: Any) -> tuple[torch.autograd.graph.GradientEdge, Tensor]:
+    """What starts a backward pass at a node whose outputs may be gone."""
+    number, output = next(
+        (n, output) for n, output in enumerate(node._input_metadata) if output.dtype.is_floating_point
+    )
+    zeros = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
+    return torch.autograd.graph.GradientEdge(node, number), zeros
+
+
+def creation_number(node: Any) -> int:
+    """On one thread, backward runs the nodes from the highest number to the lowest."""
+    return node._sequence_nr()
+
+
+# Process groups.
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
+
+
+class GroupOfOne(dist.ProcessGroup):
+    """A group whose collectives have nothing to do, on any device."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg]
+
+    def getBackendName(self) -> str:
+        return "alone"
+
+    def broadcast(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(tensors)
+        return _create_work_from_future(done)
+
+    allreduce = broadcast  # type: ignore[assignment]

@@ -1,1 +1,0 @@
-"""Turning the losses of all ranks into the update of one process."""

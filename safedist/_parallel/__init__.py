@@ -1,0 +1,1 @@
+"""How ranks share a model: summing gradients, batch norm, and the order of collectives."""

@@ -1,0 +1,68 @@
+"""Giving the user's batch-norm modules the statistics of the global batch, without replacing them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from safedist._compat import Inventory
+from safedist._parallel.normalisation import Layer, global_batch_norm
+from safedist._runtime.activity import now
+
+
+class GlobalBatchNorm:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+
+    @contextmanager
+    def installed(self, inventory: Inventory) -> Iterator[None]:
+        """Outside this context the modules are as the user made them, and can be copied, saved and exported."""
+        modules = inventory.batch_norms
+        if modules != list(self._forwards):
+            names = {module: name for name, module in self._model.named_modules()}
+            width = max((module.num_features for module in modules), default=0)
+            self._forwards = {
+                module: partial(_forward, module, module.forward, Layer(f"batch norm {names[module]}", width))
+                for module in modules
+            }
+        own = [vars(module).get("forward") for module in modules]
+        for module, forward in self._forwards.items():
+            vars(module)["forward"] = forward
+        try:
+            yield
+        finally:
+            for module, previous in zip(modules, own, strict=True):
+                del vars(module)["forward"]
+                if previous:
+                    vars(module)["forward"] = previous
+
+
+def _forward(module: Any, forward: Callable[..., Any], layer: Layer, *args: Any, **kwargs: Any) -> Any:
+    if not module.training and module.running_mean is not None:
+        return forward(*args, **kwargs)
+    return _intercepted(forward, layer, args, kwargs)
+
+
+@torch.compiler.disable
+def _intercepted(forward: Callable[..., Any], layer: Layer, args: Any, kwargs: Any) -> Any:
+    if now.mode == "evaluation":
+        return forward(*args, **kwargs)
+    # The module's own forward runs, so a subclass keeps its activation, its reshaping and its momentum rule.
+    with _Interception(layer):
+        return forward(*args, **kwargs)
+
+
+class _Interception(TorchFunctionMode):
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm and kwargs["training"]:
+            return global_batch_norm(self._layer, *args, **kwargs)
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,156 @@
+"""The arithmetic of batch norm over all ranks: one message in forward, and one in backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from safedist._compat import batch_norm_backward, batch_norm_moments
+from safedist._parallel.exchanges import sum_during_backward
+from safedist._parallel.tape import Tape, current_tape
+from safedist._runtime.activity import now
+from safedist._runtime.communication import gather_stacked, raise_out_of_step, sum_short_vector, tag_of
+from safedist.errors import SafedistError
+
+_LEAST_PIXELS_FOR_TWO_PASSES = 64
+
+
+class Layer(NamedTuple):
+    label: str
+    width: int
+    """The most channels of any layer. Messages all have this size, so ranks at different layers can be told so."""
+
+
+class _Moments(NamedTuple):
+    samples: Tensor
+    mean: Tensor
+    variance: Tensor
+
+
+def global_batch_norm(
+    layer: Layer,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    tape, channels = current_tape(), x.shape[1]
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    count = 0 if now.is_placeholder else x.numel() // channels
+    with torch.no_grad():
+        local = _local_moments(x, dtype)
+        moments: _Moments = tape.once(layer.label, local, lambda: _merge(layer, count, local))
+        # Reading the total makes a GPU wait, and it can only be too small if this rank's count is.
+        total = count if count > 1 else int(moments.samples)
+        if total == 1:
+            raise SafedistError(
+                f"{layer.label} got one value for each channel from the whole batch, and cannot normalise it.\n"
+                "Give the loader drop_last=True, or a larger batch size."
+            )
+        if total and running_mean is not None and running_var is not None:
+            unbiased = moments.variance * (moments.samples / (moments.samples - 1))
+            running_mean.data.lerp_(moments.mean.to(running_mean.dtype), momentum)
+            running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
+    moments = _Moments(moments.samples.clamp(min=1), moments.mean.to(dtype), moments.variance.to(dtype))
+    weight = x.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype)
+    bias = x.new_zeros(channels, dtype=dtype) if bias is None else bias.to(dtype)
+    if not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad or bias.requires_grad):
+        return _normalise(x, moments, weight, bias, eps)
+    return tape.link(_Normalise.apply(x, weight, bias, moments, eps, tape))
+
+
+def _local_moments(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if not x.numel():
+        return x.new_zeros(2, x.shape[1], dtype=dtype)
+    if x.is_cpu and x.dtype == dtype and x.is_contiguous() and x[0, 0].numel() >= _LEAST_PIXELS_FOR_TWO_PASSES:
+        # In this layout the CPU's kernel is not vectorised, and takes three times as long as these.
+        others = [0, *range(2, x.ndim)]
+        mean = x.mean(others, keepdim=True)
+        return torch.stack([mean.flatten(), (x - mean).square_().mean(others)])
+    # Running statistics in float32 make the kernel return float32 for a half-precision input.
+    unused_mean, unused_variance = x.new_zeros(2, x.shape[1], dtype=dtype)
+    return torch.stack(batch_norm_moments(x, unused_mean, unused_variance, 0.0))
+
+
+def _merge(layer: Layer, count: int, local: Tensor) -> _Moments:
+    """Chan's formula in float64. Sums of squares would cancel where the mean is large beside the spread."""
+    channels, tag = local.shape[1], tag_of(layer.label)
+    message = local.new_zeros(2, 1 + max(layer.width, channels), dtype=torch.float64)
+    message[0, 0], message[1, 0] = count, tag
+    if count:
+        message[:, 1 : 1 + channels] = local
+    rows = gather_stacked(message, "graph")
+    # A GPU is not made to wait for this check. The tapes' checksums are compared before backward.
+    if rows.is_cpu and len(set(rows[:, 1, 0].tolist())) > 1:
+        raise_out_of_step(layer.label)
+    counts, means, variances = rows[:, 0, 0], rows[:, 0, 1 : 1 + channels], rows[:, 1, 1 : 1 + channels]
+    total = counts.sum()
+    shares = counts / total.clamp(min=1)
+    mean = shares @ means
+    return _Moments(total, mean, shares @ (variances + (means - mean).square()))
+
+
+def _normalise(x: Tensor, moments: _Moments, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.batch_norm(x, moments.mean, moments.variance, weight, bias, False, 0.0, eps)
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: _Moments, eps: float, tape: Tape) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+        ctx.moments, ctx.eps, ctx.tape = moments, eps, tape
+        return _normalise(x, moments, weight, bias, eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        gradients = _differentiable_gradients if torch.is_grad_enabled() else _gradients
+        return *gradients(gradient, x, weight, ctx.moments, ctx.eps, ctx.tape), None, None, None
+
+
+def _gradients(
+    dy: Tensor | None, x: Tensor, weight: Tensor, moments: _Moments, eps: float, tape: Tape
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    invstd = (moments.variance + eps).rsqrt()
+    if dy is None or now.is_placeholder or not dy.numel():
+        weight_gradient = bias_gradient = torch.zeros_like(weight)
+    else:
+        _, weight_gradient, bias_gradient = batch_norm_backward(
+            dy, x, weight, None, None, moments.mean, invstd, True, eps, [False, True, True]
+        )
+    sums = sum_short_vector(torch.stack([weight_gradient, bias_gradient]), "graph")
+    if now.is_placeholder:
+        return torch.zeros_like(x), None, None
+    # Zeros are not None: what no rank's loss reached must keep grad=None.
+    if dy is None and not sums.any():
+        return None, None, None
+    # dx = gain * (dy - mean(dy) - normalised x * mean(dy * normalised x)), in two passes over the input.
+    gain = weight * invstd
+    slope, offset = sums * (gain / -moments.samples)
+    dx = _normalise(x, moments, slope, offset, eps)
+    if dy is None:
+        return dx, None, None
+    return dx.addcmul_(dy, gain.view(-1, *[1] * (x.ndim - 2))), weight_gradient, bias_gradient
+
+
+def _differentiable_gradients(
+    dy: Tensor | None, x: Tensor, weight: Tensor, moments: _Moments, eps: float, tape: Tape
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same in ordinary operations, for gradient penalties."""
+    others, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+
+    def global_mean(values: Tensor) -> Tensor:
+        return (sum_during_backward(values.sum(others), tape) / moments.samples).view(shape)
+
+    centred = x.to(weight.dtype) - global_mean(x.to(weight.dtype))
+    invstd = (global_mean(centred.square()) + eps).rsqrt()
+    normalised = centred * invstd
+    dy = torch.zeros_like(centred) if dy is None else dy.to(weight.dtype)
+    dx = weight.view(shape) * invstd * (dy - global_mean(dy) - normalised * global_mean(dy * normalised))
+    return dx.to(x.dtype), (dy * normalised).sum(others), dy.sum(others)

@@ -1,0 +1,51 @@
+"""What the ranks have learnt from earlier updates. It is kept in checkpoints, so that a resumed run acts alike."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from safedist._step.terms import TermKey
+
+# The values of torch.amp.GradScaler, which cannot learn of an overflow that only another rank's loss had.
+_FIRST_FP16_SCALE = 2.0**16
+_UPDATES_BEFORE_GROWTH = 2000
+
+
+@dataclass
+class History:
+    """Of the updates of one optimizer, or of all together."""
+
+    terms: list[TermKey] = field(default_factory=list)
+    """Every term that any rank has returned so far. Collectives have a slot for each."""
+    has_idle_parameters: bool = False
+    expected_count: float = 1.0
+    fp16_scale: float = _FIRST_FP16_SCALE
+    updates_at_this_scale: int = 0
+    skipped_in_a_row: int = 0
+
+    @property
+    def means(self) -> list[TermKey]:
+        return [key for key in self.terms if key.kind == "mean"]
+
+    @property
+    def groups(self) -> list[str]:
+        return sorted({key.group for key in self.terms})
+
+    def add_terms(self, keys: Iterable[TermKey]) -> None:
+        self.terms = sorted({*self.terms, *keys})
+
+    def adapt_scale(self, overflowed: bool) -> None:
+        self.updates_at_this_scale += 1
+        if overflowed or self.updates_at_this_scale == _UPDATES_BEFORE_GROWTH:
+            self.fp16_scale *= 0.5 if overflowed else 2.0
+            self.updates_at_this_scale = 0
+
+
+class Histories(dict[str | None, History]):
+    def state_dict(self) -> list[Any]:
+        return [(name, vars(own) | {"terms": [list(key) for key in own.terms]}) for name, own in self.items()]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        self.clear()
+        for name, own in state:
+            self[name] = History(**own | {"terms": [TermKey(*key) for key in own["terms"]]})

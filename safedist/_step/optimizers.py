@@ -1,0 +1,171 @@
+"""The user's optimizers and schedulers, by name."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from safedist._wording import counted, listing, suggestion
+from safedist.config import TrainerConfig
+from safedist.errors import SafedistError
+
+SOLE_NAME = "default"
+
+
+class Optimizers:
+    def __init__(self, optimizer: Any, scheduler: Any, config: TrainerConfig) -> None:
+        named = dict(optimizer) if isinstance(optimizer, Mapping) else {SOLE_NAME: optimizer}
+        if not named or not all(isinstance(value, Optimizer) for value in named.values()):
+            raise SafedistError("optimizer must be a torch.optim.Optimizer, or a mapping from names to optimizers.")
+        if any(isinstance(value, torch.optim.LBFGS) for value in named.values()):
+            raise SafedistError("LBFGS evaluates the loss itself, which safedist cannot span. Use another optimizer.")
+        self.by_name: Mapping[str, Optimizer] = MappingProxyType(named)
+        self._interval = config.scheduler_interval
+        self._schedulers = _match_schedulers(scheduler, named)
+        self._updated_this_epoch: set[str] = set()
+        for schedule in self._schedulers.values():
+            if isinstance(schedule, ReduceLROnPlateau):
+                _check_plateau(schedule, config)
+
+    def names_for(self, name: str | None) -> list[str]:
+        if name is not None and name not in self.by_name:
+            raise SafedistError(f"there is no optimizer named {name!r}. {suggestion(str(name), self.by_name)}")
+        return list(self.by_name) if name is None else [name]
+
+    def label(self, name: str | None) -> str | None:
+        """What tells its losses from those of the other optimizers, if there are any."""
+        return name if len(self.by_name) > 1 else None
+
+    def tensors(self, name: str | None = None) -> list[nn.Parameter]:
+        groups = [group for key in self.names_for(name) for group in self.by_name[key].param_groups]
+        return list({id(tensor): tensor for group in groups for tensor in group["params"]}.values())
+
+    def step(self, name: str | None) -> None:
+        for key in self.names_for(name):
+            self.by_name[key].step()
+            self._updated_this_epoch.add(key)
+            if self._interval == "step":
+                self._advance(key)
+
+    def end_epoch(self) -> None:
+        if self._interval == "epoch":
+            for key in self._updated_this_epoch:
+                self._advance(key)
+        self._updated_this_epoch.clear()
+
+    def _advance(self, key: str) -> None:
+        if key in self._schedulers and not isinstance(self._schedulers[key], ReduceLROnPlateau):
+            self._schedulers[key].step()
+
+    def follow_score(self, score: float) -> None:
+        for scheduler in self._schedulers.values():
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(score)
+
+    def learning_rates(self) -> dict[str, float]:
+        return {
+            "lr" if len(self.by_name) == 1 else f"lr/{name}": float(optimizer.param_groups[0]["lr"])
+            for name, optimizer in self.by_name.items()
+            if "lr" in optimizer.param_groups[0]
+        }
+
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree on to be loaded."""
+        facts = {
+            f"optimizer {name}": f"{type(value).__name__} over {[len(group['params']) for group in value.param_groups]}"
+            for name, value in self.by_name.items()
+        }
+        return facts | {f"scheduler {name}": type(value).__name__ for name, value in self._schedulers.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self.by_name.items()},
+            "schedulers": {name: scheduler.state_dict() for name, scheduler in self._schedulers.items()},
+            "updated_this_epoch": sorted(self._updated_this_epoch),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, scheduler in self._schedulers.items():
+            scheduler.load_state_dict(state["schedulers"][name])
+        for name, optimizer in self.by_name.items():
+            optimizer.load_state_dict(state["optimizers"][name])
+        self._updated_this_epoch = set(state["updated_this_epoch"])
+
+    def move_state_to_parameters(self) -> None:
+        """For state that exists before the model moves, such as Adagrad's. Loading casts it to each parameter."""
+        for optimizer in self.by_name.values():
+            if optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _match_schedulers(scheduler: Any, optimizers: dict[str, Optimizer]) -> dict[str, Any]:
+    given = scheduler.items() if isinstance(scheduler, Mapping) else [(next(iter(optimizers)), scheduler)]
+    matched: dict[str, Any] = {}
+    for name, value in given:
+        if value is None:
+            continue
+        if not all(hasattr(value, method) for method in ("step", "state_dict", "load_state_dict")):
+            raise SafedistError("scheduler must be a learning-rate scheduler, or a mapping from names to schedulers.")
+        driven = getattr(value, "optimizer", optimizers.get(name))
+        owner = next((key for key, optimizer in optimizers.items() if optimizer is driven), None)
+        if owner is None:
+            raise SafedistError(
+                f"the scheduler {type(value).__name__} drives an optimizer that the trainer was not given.\n"
+                "Build it on the same optimizer object."
+            )
+        if owner in matched:
+            raise SafedistError(f"optimizer {owner} has two schedulers. Join them in a ChainedScheduler.")
+        matched[owner] = value
+    return matched
+
+
+def _check_plateau(scheduler: ReduceLROnPlateau, config: TrainerConfig) -> None:
+    if config.monitor is None:
+        raise SafedistError("ReduceLROnPlateau needs a score to follow. Set monitor to a key of the evaluation.")
+    if scheduler.mode != config.monitor_mode:
+        raise SafedistError(
+            f"ReduceLROnPlateau has mode={scheduler.mode!r}, but monitor_mode is {config.monitor_mode!r}.\n"
+            f"Give both the direction in which {config.monitor} improves."
+        )
+
+
+def refuse_foreign_tensors(optimizers: Optimizers, model: nn.Module) -> None:
+    """Those that an optimizer holds and the model does not would get no gradient."""
+    own = {id(parameter) for parameter in model.parameters()}
+    for name, optimizer in optimizers.by_name.items():
+        foreign = [
+            (index, tensor)
+            for index, group in enumerate(optimizer.param_groups)
+            for tensor in group["params"]
+            if id(tensor) not in own
+        ]
+        if foreign:
+            who = "the optimizer" if len(optimizers.by_name) == 1 else f"the optimizer {name}"
+            places = listing((f"group {index}, shape {list(tensor.shape)}" for index, tensor in foreign), most=3)
+            verb = "is not a parameter" if len(foreign) == 1 else "are not parameters"
+            raise SafedistError(
+                f"{who} holds {counted(len(foreign), 'tensor')} that {verb} of the model ({places}).\n"
+                + _explain(optimizers, foreign[0][1], model)
+            )
+
+
+def _explain(optimizers: Optimizers, tensor: Tensor, model: nn.Module) -> str:
+    memory = tensor.untyped_storage().data_ptr()
+    sharing = [name for name, value in model.named_parameters() if value.untyped_storage().data_ptr() == memory]
+    if sharing:
+        return (
+            f"It shares memory with {listing(sharing, most=1)}, so it is a flattened copy and will get no gradient."
+            "\nBuild the optimizer from model.parameters(); pass fused=True for the same speed."
+        )
+    held = {id(value) for value in optimizers.tensors()}
+    orphans = [name for name, value in model.named_parameters() if value.requires_grad and id(value) not in held]
+    if orphans:
+        return (
+            f"No optimizer holds {listing(orphans, most=4)}, so it is a copy, or a parameter that was replaced.\n"
+            "Build the optimizer from model.parameters(), after the model has its last layer."
+        )
+    return "Make it a parameter of the model, so that it is synchronised and saved: model.name = parameter."

@@ -1,0 +1,77 @@
+"""What surrounds `train_step`, and gives each call of `optimize` in it the sizes of its batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from safedist._compat import Inventory
+from safedist._data.feed import measure_parts
+from safedist._data.parts import Part
+from safedist._parallel.tape import recording
+from safedist._runtime.activity import phase
+from safedist._runtime.signals import Requests
+from safedist._state import RunState
+from safedist._step.window import Window
+from safedist.errors import SafedistError
+
+
+@dataclass
+class Step:
+    parts: list[Part]
+    inventory: Inventory | None
+    """None where a train_step of the user's may change the model before it calls optimize."""
+    stand_in: Callable[[Window], None] | None
+    """What `optimize` does in place of an update, when a whole step is rehearsed."""
+    requests: Requests | None = None
+    """Those of all ranks, as of the last update."""
+
+
+class Watcher:
+    """Follows a real `fit`, as `verify` does. This one does nothing."""
+
+    keeps_the_run = True
+
+    def around_step(self, parts: list[Part]) -> AbstractContextManager[list[Part]]:
+        return nullcontext(parts)
+
+    def wrap(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """What is called in place of a loss function or of `eval_step`."""
+        return function
+
+    def after_update(self, window: Window, losses: dict[str, float]) -> None:
+        pass
+
+
+class Stepper:
+    def __init__(self, state: RunState) -> None:
+        self.current: Step | None = None
+        self._state = state
+
+    @contextmanager
+    def stepping(
+        self, parts: list[Part], *, is_custom: bool = True, stand_in: Callable[[Window], None] | None = None
+    ) -> Iterator[Step]:
+        inventory = Inventory(self._state.model)
+        self.current = Step(parts, None if is_custom else inventory, stand_in)
+        try:
+            samples = sum(part.samples for part in parts)
+            with phase("in train_step", samples=samples), recording(), self._state.strategy.stepping(inventory):
+                yield self.current
+        finally:
+            self.current = None
+
+    @contextmanager
+    def window(
+        self, loss_fn: Callable[[Any], Any], batches: Iterable[Any], optimizer: str | None
+    ) -> Iterator[tuple[Step, Window]]:
+        state, batches = self._state, list(batches)
+        with nullcontext(self.current) if self.current else self.stepping(measure_parts(batches)) as step:
+            if len(batches) != len(step.parts) or not batches:
+                raise SafedistError(
+                    f"optimize was given {len(batches)} batches, but train_step was given {len(step.parts)}.\n"
+                    "Batches are weighted by position: transform each one, but pass a list with as many."
+                )
+            parts = [part._replace(batch=batch) for part, batch in zip(step.parts, batches, strict=True)]
+            inventory = step.inventory or Inventory(state.model)
+            yield step, Window(loss_fn, parts, optimizer, inventory, state.device, state.config.precision)

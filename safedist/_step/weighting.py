@@ -1,0 +1,70 @@
+"""The factor of each term that makes the ranks' gradients add up to those of one process on one large batch."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from safedist._data.parts import Part
+from safedist._runtime.communication import sum_in_place
+from safedist._state import RunState
+from safedist._step.rehearsal import rehearsal
+from safedist._step.terms import TermKey, Terms
+from safedist._step.window import Window
+
+
+class Weighting:
+    """A scalar gets its part's share of the samples. A `Mean` gets one over its count, which is found in three ways.
+
+    With one batch, the counts are summed between forward and backward. With several batches and no other term, any
+    divisor will do, and the gradients are corrected afterwards. Otherwise a pass over the window counts first.
+    """
+
+    def __init__(self, state: RunState, window: Window) -> None:
+        history = self._history = state.histories[window.optimizer]
+        self._window, self._means = window, history.means
+        self._scale = history.fp16_scale if window.precision == "fp16" else 1.0
+        self.totals: dict[TermKey, list[Tensor]] = defaultdict(list)
+        self.counts: dict[TermKey, list[Tensor]] = defaultdict(list)
+        self.is_provisional = bool(self._means) and len(window.parts) > 1 and len(history.terms) == 1
+        self._factors: dict[TermKey, Tensor | float] = dict.fromkeys(self._means, 1 / history.expected_count)
+        if self._means and len(window.parts) > 1 and not self.is_provisional:
+            with rehearsal(state):
+                counts = [self._count(part) for part in window.parts]
+            self._share_counts(torch.stack(counts).sum(0))
+
+    def weigh(self, part: Part, terms: Terms) -> dict[TermKey, Tensor]:
+        """The terms as backward needs them. Their true values are kept for the ledger."""
+        if self._means and len(self._window.parts) == 1:
+            self._share_counts(self._counts_in(part, terms))
+        share = part.samples / self._window.samples
+        weighted = {}
+        for key, (total, count) in terms.items():
+            is_mean = key.kind == "mean"
+            weighted[key] = total * (self._scale * (self._factors.get(key, 0.0) if is_mean else share))
+            if part.samples:
+                self.totals[key].append(total.detach() if is_mean else total.detach() * share)
+                self.counts[key] += [] if count is None else [count]
+        return weighted
+
+    def correction(self, counts: dict[TermKey, float]) -> float:
+        """What the summed gradients must still be multiplied by."""
+        if not self.is_provisional:
+            return 1 / self._scale
+        expected, count = self._history.expected_count, counts[self._means[0]]
+        self._history.expected_count = count or expected
+        return 1 / self._scale * (expected / count if count else 0.0)
+
+    def _count(self, part: Part) -> Tensor:
+        # Gradients stay on, since the loss may take some itself.
+        with self._window.forward(part) as terms:
+            return self._counts_in(part, terms)
+
+    def _counts_in(self, part: Part, terms: Terms) -> Tensor:
+        zero = torch.zeros((), dtype=torch.float64, device=self._window.device)
+        counts = [terms[key].count if key in terms and part.samples else None for key in self._means]
+        return torch.stack([zero if count is None else count for count in counts])
+
+    def _share_counts(self, counts: Tensor) -> None:
+        counts = sum_in_place(counts, "gradients")
+        self._factors = dict(zip(self._means, torch.where(counts != 0, 1 / counts, 0.0), strict=True))

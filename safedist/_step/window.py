@@ -1,0 +1,49 @@
+"""The batches of one update, and the loss function that runs on them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safedist._compat import Inventory
+from safedist._data.parts import Part
+from safedist._parallel.tape import recording
+from safedist._runtime.activity import phase
+from safedist._step.terms import Terms, flatten_terms
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+
+
+@dataclass
+class Window:
+    """One call of `optimize`."""
+
+    loss_fn: Callable[[Any], Any]
+    parts: list[Part]
+    optimizer: str | None
+    """Its name, or None for all."""
+    inventory: Inventory
+    device: torch.device
+    precision: str
+
+    @property
+    def samples(self) -> int:
+        """Over all ranks and batches."""
+        return sum(part.total for part in self.parts)
+
+    @contextmanager
+    def forward(self, part: Part, watcher: AbstractContextManager[Any] | None = None) -> Iterator[Terms]:
+        """Backward belongs inside this context, since checkpointed blocks replay their collectives from its tape."""
+        with recording(), torch.enable_grad():
+            with phase("computing the loss", samples=part.samples), watcher or nullcontext():
+                with autocast(self.device, self.precision):
+                    losses = self.loss_fn(part.batch)
+                terms = flatten_terms(losses, self.device)
+            with phase("in backward", samples=part.samples):
+                yield terms
