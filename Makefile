@@ -7,7 +7,9 @@ demo: .venv/.installed
 	$(BIN)/safedist launch demo --nproc 2
 
 # Many tests wait for a signal or a timeout, so two run at once. Idle OpenMP threads must then not spin.
+# Where Python may not write bytecode, every process that a test starts would compile safedist again.
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q safedist
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 DRAWS ?= 1000

@@ -21,6 +21,11 @@ from tests.ranks import CONTEXT, free_port, kill_tree
 SAFEDIST = (sys.executable, "-m", "safedist")
 
 
+def without_extras():
+    """The variable that keeps scipy and transformers from a new Python process, which then starts sooner."""
+    return {"PYTHONPATH": f"{Path(__file__).with_name('without_extras')}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+
 def torchrun():
     """The command on two ranks of plain torchrun, on loopback."""
     flags = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
@@ -58,6 +63,7 @@ class Command:
         self._stdout, self._stderr = folder / f"{self.mark}.out", folder / f"{self.mark}.err"
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         environment = os.environ | {"TEST_MARK": self.mark, "PATH": path, "TMPDIR": str(folder), "TERM": "xterm"}
+        environment |= without_extras()
         self.terminal = None
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr, ExitStack() as opened:
             session, streams = ["setsid"], {"stdin": subprocess.DEVNULL, "stderr": stderr}
@@ -122,6 +128,7 @@ def _main(arguments, folder, outputs):
     from safedist._cli import main
 
     os.chdir(folder)
+    os.environ.update(without_extras())
     for number, path in enumerate(outputs, start=1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
     sys.argv = ["safedist", *arguments]
