@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +17,10 @@ from safedist._recipe.loading import Recipe, load_recipe, load_run, shipped_reci
 from safedist._recipe.parsing import OVERRIDE
 from safedist._recipe.tree import escaped
 from safedist._runtime.notices import say
-from safedist._wording import printable, suggestion
+from safedist._wording import listing, printable, suggestion
 from safedist.errors import SafedistError
+
+_ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 
 app = typer.Typer(
     help="Data-parallel PyTorch training: N processes give the result of one, or the job stops and names the cause.",
@@ -147,6 +150,23 @@ def predict(
         if not os.path.exists(path):
             raise SafedistError(f"there is no file or folder {path}.")
     launcher.launch(_job("predict", recipe, run, checkpoint, paths, out))
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(metavar="FILE.pt2|FILE.onnx", help="The file to write.")],
+    overrides: Overrides = None,
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Write a run's model as a file that loads without safedist, and check it against the model."""
+    if out.suffix not in (".pt2", ".onnx") or os.path.isdir(out):
+        raise SafedistError(f"--out is {out}. Give the name of a file that ends in .pt2 or .onnx.")
+    if out.suffix == ".onnx" and (absent := [name for name in _ONNX_PACKAGES if not find_spec(name)]):
+        raise SafedistError(f"ONNX needs {listing(absent)}. Run: pip install 'safedist[onnx]'")
+    recipe = load_run(run, overrides or [])
+    recipe.values["run"] |= {"device": "cpu", "compile": False}
+    launcher.launch(_job("export", recipe, run, checkpoint, out))
 
 
 @app.command()

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from safedist import _export
 from safedist._diagnosis import verify
 from safedist._recipe.building import Builder, early_config
 from safedist._recipe.loading import Recipe
@@ -82,6 +83,12 @@ def predict(recipe: Recipe, run: Path, checkpoint: str | None, inputs: list[Path
     trainer._load_run(run, checkpoint)
     trainer._predict_into(inputs, out)
     notices.say(f"The predictions are in {out}")
+
+
+def export(recipe: Recipe, run: Path, checkpoint: str | None, out: Path) -> None:
+    trainer, _ = _build(recipe, lazy_data=True)
+    trainer._load_run(run, checkpoint)
+    notices.say(_export.export(trainer, out))
 
 
 def check(recipe: Recipe, as_json: bool) -> None:

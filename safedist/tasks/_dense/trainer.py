@@ -8,8 +8,9 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from safedist import SafeTrainer
+from safedist import SafedistError, SafeTrainer
 from safedist.tasks._dense.transforms import Size, network_input
+from safedist.tasks._exporting import example_images
 from safedist.tasks._files import input_images, output_stems
 from safedist.tasks._images import read_rgb
 
@@ -39,3 +40,16 @@ class MapTrainer(SafeTrainer, ABC):
             image = read_rgb(path)
             pixels = network_input(image, self._size).to(self.device)
             self._save(image, self._estimate(pixels[None], (image.height, image.width))[0].cpu(), out, stem)
+
+    def example_input(self) -> Tensor:
+        return example_images(self._size or self._size_of_first_image())
+
+    def _size_of_first_image(self) -> Sequence[int]:
+        loader: Any = self.val_loader
+        try:
+            return loader.dataset[0][0].shape[-2:]
+        except (SafedistError, AttributeError) as error:
+            raise SafedistError(
+                f"the recipe has no size, and no validation image can be read to give one: {error}\n"
+                "Add trainer.size=[HEIGHT,WIDTH] to the command."
+            ) from None

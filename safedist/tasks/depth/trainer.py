@@ -11,6 +11,7 @@ from torch import Tensor
 from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
+from safedist.tasks._exporting import normalised
 from safedist.tasks._precision import at_least_float32
 from safedist.tasks.depth.losses import scale_invariant_loss
 from safedist.tasks.depth.pictures import beside_colour_map, depth_map
@@ -35,6 +36,9 @@ class DepthTrainer(MapTrainer):
         images, truth = batch
         depth = self._depth(images, truth.shape[-2:])
         return {"scale_invariant": scale_invariant_loss(depth, truth, self._variance_focus)}
+
+    def export_step(self, images: Tensor) -> dict[str, Tensor]:
+        return {"depth": self._estimate(normalised(images), images.shape[-2:])[:, None]}
 
     def _depth(self, images: Tensor, size: Sequence[int]) -> Tensor:
         return resize(at_least_float32(self.model(images)), size)[:, 0]

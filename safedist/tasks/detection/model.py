@@ -12,6 +12,7 @@ from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastL
 from safedist import SafedistError
 from safedist.tasks._backbones import create_backbone
 from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD
+from safedist.tasks.detection.candidates import candidates
 from safedist.tasks.detection.heads import Boxes, Fcos, Retina, TwoStage
 
 
@@ -96,3 +97,6 @@ class DetectionModel(nn.Module):
 
     def forward(self, images: Tensor, targets: list[Boxes] | None = None) -> Any:
         return self.detect(self.features(images), images.shape[-2:], targets)
+
+    def before_suppression(self, images: Tensor) -> dict[str, Tensor]:
+        return candidates(self.detector, self.features(images), images.shape[-2:])

@@ -10,10 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from safedist import SafedistError, SafeTrainer
+from safedist.tasks._exporting import example_images
 from safedist.tasks._files import input_images
 from safedist.tasks._images import read_rgb
 from safedist.tasks.detection.canvas import Placement
-from safedist.tasks.detection.heads import Boxes
+from safedist.tasks.detection.heads import Boxes, TwoStage
 from safedist.tasks.detection.predict import write_predictions
 
 
@@ -44,6 +45,17 @@ class DetectionTrainer(SafeTrainer):
         images = input_images(inputs)
         predictions = map(self._detect, images)
         write_predictions(images, predictions, out, self.class_names, self.category_ids, self.draw_threshold)
+
+    def example_input(self) -> Tensor:
+        return example_images(self.size)
+
+    def export_step(self, images: Tensor) -> dict[str, Tensor]:
+        model: Any = self.model
+        return model.before_suppression(255 * images)
+
+    def unordered_outputs(self) -> tuple[str, ...]:
+        """Faster R-CNN sorts its proposals by scores that may differ only by rounding."""
+        return ("boxes", "scores") if isinstance(getattr(self.model, "detector", None), TwoStage) else ()
 
     def _detect(self, path: Path) -> tuple[Image.Image, Boxes]:
         image = read_rgb(path)

@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from safedist.tasks.detection.candidates import candidates
 from safedist.tasks.detection.heads import Boxes
 from safedist.tasks.detection.model import DetectionModel
 
@@ -85,6 +86,11 @@ class FusionModel(DetectionModel):
         features = self.features(images)
         fused = self.decoder(features, brightness(images, self.mean.dtype))
         return fused, self.detect(features, images.shape[-2:], targets)
+
+    def before_suppression(self, images: Tensor) -> dict[str, Tensor]:
+        features = self.features(images)
+        fused = self.decoder(features, brightness(images, self.mean.dtype)).clamp(0, 1)
+        return {"fused": fused} | candidates(self.detector, features, images.shape[-2:])
 
     def fuse_originals(
         self, images: Tensor, originals: Sequence[Tensor], scaled_sizes: Sequence[Sequence[int]]

@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
+from safedist.tasks._exporting import example_images
 from safedist.tasks._files import input_images, output_stems
 from safedist.tasks._images import read_rgb
 from safedist.tasks.detection.canvas import Placement
@@ -61,6 +62,9 @@ class FusionTrainer(DetectionTrainer):
         pairs = find_pairs(input_images(inputs), ", ".join(map(str, inputs[:3])))
         predictions = self._save_fused(pairs, out)
         write_predictions(list(pairs), predictions, out, self.class_names, self.category_ids, self.draw_threshold)
+
+    def example_input(self) -> Tensor:
+        return example_images(self.size, channels=4)
 
     def _save_fused(self, pairs: dict[Path, Path], out: Path) -> Iterator[tuple[Image.Image, Boxes]]:
         for (path, infrared), stem in zip(pairs.items(), output_stems(pairs), strict=True):

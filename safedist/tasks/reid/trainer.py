@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from safedist import SafedistError, SafeTrainer
+from safedist.tasks._exporting import example_images, normalised
 from safedist.tasks._files import input_images
 from safedist.tasks._images import read_rgb
 from safedist.tasks._precision import at_least_float32
@@ -66,6 +67,12 @@ class ReidTrainer(SafeTrainer):
 
     def predict(self, inputs: list[Path], out: Path) -> None:
         write_matches(input_images(inputs), self._val_set(), self._embed, self.size, out)
+
+    def example_input(self) -> Tensor:
+        return example_images(self.size)
+
+    def export_step(self, images: Tensor) -> dict[str, Tensor]:
+        return {"embeddings": F.normalize(self.model(normalised(images)).embedding)}
 
     def _embed(self, paths: list[Path]) -> Tensor:
         transform = image_transform(self.size)

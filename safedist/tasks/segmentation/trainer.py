@@ -13,6 +13,7 @@ from safedist import Mean
 from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
+from safedist.tasks._exporting import normalised
 from safedist.tasks._precision import at_least_float32
 from safedist.tasks.segmentation.labels import IGNORED
 from safedist.tasks.segmentation.losses import hard_pixel_weights, pixel_losses
@@ -44,6 +45,9 @@ class SegmentationTrainer(MapTrainer):
         losses = {head: pixel_losses(logits[head], labels) for head, factor in factors.items() if factor}
         kept = hard_pixel_weights(losses, valid) if self._hard_pixels else dict.fromkeys(losses, valid)
         return {head: Mean(factors[head] * (losses[head] * kept[head]).sum(), kept[head].sum()) for head in losses}
+
+    def export_step(self, images: Tensor) -> dict[str, Tensor]:
+        return {"logits": resize(self.model(normalised(images))["out"], images.shape[-2:])}
 
     def _estimate(self, images: Tensor, size: Sequence[int]) -> Tensor:
         logits = at_least_float32(self.model(images)["out"])
