@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.autograd.function import BackwardCFunction as PythonNode
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["BatchNorm", "PythonNode", "tree_leaves", "tree_map_only"]
@@ -46,6 +48,19 @@ class Inventory:
                     self.batch_norms.append(module)
 
 
+HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+
+
+def buffers_of(module: nn.Module) -> tuple[dict[str, Tensor | None], set[str]]:
+    """Its own, and the names of those that `state_dict` leaves out."""
+    return dict(module._buffers.items()), module._non_persistent_buffers_set
+
+
+def storage_number(tensor: Tensor) -> int | None:
+    """The same for all views of one memory."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+
+
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
 
@@ -69,6 +84,43 @@ def gradient_hooks_held(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for hooks, functions in held:
             hooks.update(functions)
+
+
+# Operators.
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator that runs outside a compiled graph."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+@cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    # Batch norm's operators do not declare that they write their running statistics.
+    return [
+        (index, argument.name)
+        for index, argument in enumerate(arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in ("running_mean", "running_var")
+    ]
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    given = [args[n] if n < len(args) else (kwargs or {}).get(name) for n, name in _written_arguments(operator)]
+    return [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)] if given else []
+
+
+@cache
+def makes_new_tensors(operator: Any) -> bool:
+    if operator is torch.ops.aten.lift_fresh.default or not hasattr(operator, "_schema"):
+        return True
+    is_aten = operator.namespace == "aten" and operator is not torch.ops.aten._unsafe_view.default
+    return is_aten and not any(result.alias_info for result in operator._schema.returns)
 
 
 # Autograd.

@@ -18,8 +18,7 @@ from safedist._runtime import world
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import on_every_rank, on_rank, require_agreement
 from safedist._runtime.failures import report_uncaught_errors
-from safedist._runtime.randomness import RunStreams
-from safedist._state import OwnState, RunState
+from safedist._state import RunState
 from safedist._step.optimizers import Optimizers, refuse_foreign_tensors
 from safedist._wording import listing
 from safedist.config import TrainerConfig
@@ -29,7 +28,7 @@ from safedist.errors import SafedistError
 _MAY_DIFFER = ("output_dir", "init_from", "trackers", "timeout_seconds")
 
 
-def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, config: Any, own: OwnState) -> RunState:
+def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, config: Any, trainer: Any) -> RunState:
     report_uncaught_errors()
     if not isinstance(config, TrainerConfig):
         raise SafedistError(f"config is a {type(config).__name__}. Give a TrainerConfig(max_epochs=...).")
@@ -50,9 +49,10 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
         if has_to_move:
             optimizers.move_state_to_parameters()
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
+        optimizers.require_equal_settings()
     if config.compile:
         model.compile()
-    return RunState(config, device, model, strategy, optimizers, feed, own, RunStreams(config.seed, device))
+    return RunState(config, device, model, strategy, optimizers, feed, trainer)
 
 
 def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConfig) -> None:

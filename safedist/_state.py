@@ -1,6 +1,5 @@
 """What a run is: named parts, each with `state_dict` and `load_state_dict`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -8,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from safedist._data.feed import Feed
+from safedist._model_changes import ModelChanges
 from safedist._parallel.strategy import Strategy
 from safedist._progress import Progress
 from safedist._runtime.randomness import RunStreams
 from safedist._step.history import Histories
+from safedist._step.optimizer_state import OptimizerState
 from safedist._step.optimizers import Optimizers
 from safedist.config import TrainerConfig
 
@@ -23,10 +24,13 @@ class Stateful(Protocol):
 
 
 class OwnState(NamedTuple):
-    """The two methods of the user's trainer."""
+    trainer: Any
 
-    state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], None]
+    def state_dict(self) -> Any:
+        return self.trainer.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.trainer.load_state_dict(state)
 
 
 class Buffers(NamedTuple):
@@ -51,22 +55,45 @@ class RunState:
     strategy: Strategy
     optimizers: Optimizers
     feed: Feed
-    own: OwnState
-    streams: RunStreams
+    trainer: Any
     progress: Progress = field(default_factory=Progress)
     histories: Histories = field(default_factory=Histories)
+    side_effects: list[Tensor] | None = None
+    """None if the loss changes only buffers and the random streams. Else the tensors that it writes, but the batch."""
+    first_identity: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.own = OwnState(self.trainer)
+        self.changes, self.streams = ModelChanges(self.model), RunStreams(self.config.seed, self.device)
+        self.optimizer_state = OptimizerState(self.optimizers, self.model, self.config.resume_settings)
 
     def parts(self) -> dict[str, Stateful]:
         """All but the weights, in the order in which they are loaded."""
         return {
+            "changes": self.changes,
             "buffers": Buffers(self.model),
             "progress": self.progress,
             "histories": self.histories,
-            "optimizers": self.optimizers,
+            "optimizers": self.optimizer_state,
             "own": self.own,
+            "data": self.feed,
             "random": self.streams,
         }
 
     def identity(self) -> dict[str, Any]:
         """What a program must share with a run to resume it."""
         return {"seed": self.config.seed, **self.feed.identity, **self.optimizers.identity()}
+
+    def begin(self) -> None:
+        """Notes how the program has built things, before the first `fit` changes them."""
+        self.changes.begin()
+        self.optimizer_state.begin()
+        self.first_identity = self.first_identity or self.identity()
+
+    def follow_loader(self) -> bool:
+        """Returns whether the trainer has been given another."""
+        if self.trainer.train_loader is self.feed.loader:
+            return False
+        self.feed.close()
+        self.feed = Feed("train_loader", self.trainer.train_loader, self.config.seed, self.device, training=True)
+        return True

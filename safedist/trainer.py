@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from safedist._checkpoint.checkpointer import Checkpointer
 from safedist._checkpoint.resuming import load_run
-from safedist._diagnosis.drift import STEPS_BETWEEN_CHECKS, refuse_drift
+from safedist._diagnosis.drift import DriftWatch
 from safedist._diagnosis.gradient_map import GradientMap
 from safedist._diagnosis.inspector import Inspector
 from safedist._diagnosis.leaks import LeakWatch
@@ -25,7 +25,7 @@ from safedist._runtime.communication import any_rank, barrier
 from safedist._runtime.notices import warn
 from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
 from safedist._setup import planned_steps, start_run
-from safedist._state import OwnState, RunState
+from safedist._state import RunState
 from safedist._step.stepper import Stepper, Watcher
 from safedist._step.update import Updater
 from safedist._step.window import autocast
@@ -58,8 +58,7 @@ class SafeTrainer:
         self.train_loader, self.val_loader = train_loader, val_loader
         # Two underscores keep these clear of whatever a subclass names its own attributes.
         self.__has_own_folder = getattr(config, "output_dir", None) is not None
-        own = OwnState(self.state_dict, self.load_state_dict)
-        state = self.__state = start_run(model, optimizer, scheduler, train_loader, config, own)
+        state = self.__state = start_run(model, optimizer, scheduler, train_loader, config, self)
         self.__progress, self.__requests, self.__journal = state.progress, Requests(), Journal()
         self.__evaluator = Evaluator(state, metrics)
         if val_loader is not None:
@@ -67,7 +66,8 @@ class SafeTrainer:
         self.__stepper, self.__updater = Stepper(state), Updater(state, self.__requests)
         self.__inspector = Inspector(state, self.__stepper, self.__journal)
         self.__checkpointer, self.__leaks = Checkpointer(state), LeakWatch(state.device)
-        self.__watcher = Watcher()
+        self.__drift, self.__watcher = DriftWatch(state), Watcher()
+        self.__has_fitted = False
         state.streams.start()
 
     # What a subclass overrides.
@@ -111,8 +111,10 @@ class SafeTrainer:
                 self.__save_and_exit()
             if not moved and self.val_loader is not None and progress.scored_step != progress.step:
                 self.__score()
-            refuse_drift(self.model)
+            self.__drift.compare()
             self.__checkpointer.finish(with_checkpoint=moved)
+            if self.__agree().interrupt:
+                self.__exit()
         return dict(progress.scores)
 
     def evaluate(self) -> dict[str, float]:
@@ -154,6 +156,7 @@ class SafeTrainer:
     def check(self) -> GradientMap:
         """Which loss term trains which module, found on the next batch with no side effect. Print the result."""
         progress = self.__progress
+        self.__follow_loader()
         place = (progress.epoch + 1, 0) if progress.epoch_is_over else (progress.epoch, progress.position)
         parts = self.__state.feed.peek(*place, self.config.accumulation_steps)
         return self.__inspector.check(self.train_step, parts)
@@ -211,7 +214,7 @@ class SafeTrainer:
 
     @contextmanager
     def __running(self, resume: str | Path | None) -> Iterator[None]:
-        config, feed = self.config, self.__state.feed
+        config, state = self.config, self.__state
         if resume == "auto" and not self.__has_own_folder:
             raise SafedistError("resume='auto' needs to know where to look. Set output_dir (run.output_dir).")
         if config.monitor and self.val_loader is None:
@@ -219,10 +222,16 @@ class SafeTrainer:
         if self.val_loader is not None and not self.__overrides("eval_step") and not self.__overrides("evaluate"):
             self.eval_step(None)
         self.__progress.stop_requested = False
-        with phase("in fit"), signals_noted(self.__requests), closing(feed), ExitStack() as run:
+        with phase("in fit"), signals_noted(self.__requests), state.streams.in_use(), ExitStack() as run:
             barrier("fit")
+            run.callback(self.__leave_loader)
+            run.enter_context(self.__drift.watching())
+            if not self.step:
+                self.__follow_loader()
+            state.begin()
             if self.__watcher.keeps_the_run:
-                run.enter_context(self.__checkpointer.opened(resume, self._recipe_text))
+                run.enter_context(self.__checkpointer.opened(resume, self._recipe_text, goes_on=self.__has_fitted))
+                self.__has_fitted = True
                 now.step = self.step
                 run.enter_context(self.__journal.opened(config, self.step, planned_steps(self.__state)))
                 self.__journal.say(f"{'resuming' if self.step else 'training'} in {config.output_dir}")
@@ -231,21 +240,28 @@ class SafeTrainer:
             yield
         self.__requests.stop = False
 
+    def __leave_loader(self) -> None:
+        # After stop() the next fit goes on inside the epoch, which a loader with a state could not give again.
+        if not self.__progress.stop_requested:
+            self.__state.feed.close()
+
     def __take_step(self) -> None:
         progress, started = self.__progress, time.perf_counter()
+        self.__follow_loader()
         parts = self.__state.feed.take(progress.epoch, progress.position, self.config.accumulation_steps)
         waited, is_custom = time.perf_counter() - started, self.__overrides("train_step")
         with self.__watcher.around_step(parts) as parts:
             with self.__stepper.stepping(parts, is_custom=is_custom) as step:
                 self.train_step([part.batch for part in parts])
+                if step.requests is None:
+                    self.__drift.note_step_without_update()
                 # The ledger has carried the requests, unless the user's code ran after it.
                 requests = self.__agree() if is_custom or step.requests is None else step.requests
             progress.count_step(len(parts), parts[-1].is_last)
             now.step, progress.stop_requested = progress.step, requests.stop
         self.__journal.note_step(progress.step, progress.epoch, sum(part.total for part in parts), waited)
         self.__checkpointer.report_failure()
-        if progress.step % STEPS_BETWEEN_CHECKS == 0:
-            refuse_drift(self.model)
+        self.__drift.after_step(requests.doubt)
         if progress.step % self.config.log_every == 0 or progress.is_finished(self.config):
             self.__write_line(None)
         if requests.interrupt:
@@ -268,6 +284,7 @@ class SafeTrainer:
             optimizers.end_epoch()
         progress.settle()
         if should_save and not progress.is_finished(config):
+            self.__drift.compare()
             self.__checkpointer.save()
 
     def __score(self) -> None:
@@ -281,7 +298,11 @@ class SafeTrainer:
         self.__journal.write_line(self.step, self.epoch, self.__state.optimizers.learning_rates(), scores)
 
     def __save_and_exit(self) -> NoReturn:
+        self.__drift.compare()
         self.__checkpointer.finish(with_checkpoint=True)
+        self.__exit()
+
+    def __exit(self) -> NoReturn:
         self.__journal.say(f"interrupted: saved step {self.step} in {self.config.output_dir}; resume to go on")
         raise SystemExit(INTERRUPTED_STATUS) from None
 
@@ -289,8 +310,14 @@ class SafeTrainer:
         with autocast(self.device, self.config.precision):
             self.__watcher.wrap(self.eval_step)(batch)
 
+    def __follow_loader(self) -> None:
+        if self.__state.follow_loader():
+            self.__progress.position = 0
+
     def __agree(self) -> Requests:
-        return Requests(*any_rank("the end of a step", self.__requests.stop, self.__requests.interrupt))
+        return Requests(
+            *any_rank("the end of a step", self.__requests.stop, self.__requests.interrupt, bool(now.doubts))
+        )
 
     def __overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(SafeTrainer, name)

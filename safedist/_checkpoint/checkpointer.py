@@ -30,13 +30,13 @@ class Checkpointer:
         self._pending: Future[str | None] | None = None
 
     @contextmanager
-    def opened(self, resume: str | Path | None, recipe: str | None) -> Iterator[None]:
-        """Holds the run folder, with the state put back to that of the checkpoint."""
+    def opened(self, resume: str | Path | None, recipe: str | None, goes_on: bool) -> Iterator[None]:
+        """Holds the run folder, with the state put back to that of the checkpoint. A trainer `goes_on` from its own."""
         with ExitStack() as held:
             with phase("opening the run folder"):
                 on_every_rank("checking the state", lambda: saveable_parts(self._state))
                 on_rank("locking the run folder", lambda: self._lock(held))
-                if checkpoint := find_checkpoint(self._run, resume):
+                if checkpoint := None if goes_on and resume is None else find_checkpoint(self._run, resume):
                     source = f"the checkpoint of step {checkpoint.step} in {self._run if resume == 'auto' else resume}"
                     restore(self._state, checkpoint, source)
                 del checkpoint
@@ -63,12 +63,26 @@ class Checkpointer:
     def save(self) -> None:
         """Returns once the state is copied. It waits for the disk only if the last checkpoint is still on its way."""
         with phase("saving a checkpoint"):
-            live = capture(self._state)
+            try:
+                live = capture(self._state)
+            except Exception as error:
+                self._rescue_weights(error)
+                raise
             if world.rank() == 0:
                 self.report_failure(wait=True)
                 weights = self._staging.copy(live.weights, "weights", contiguous=True)
                 staged = live._replace(weights=weights, state=self._staging.copy(live.state, "state"))
                 self._pending = self._thread.submit(self._write, staged)
+
+    def _rescue_weights(self, error: Exception) -> None:
+        """State that cannot be saved must not cost what was learnt."""
+        path = self._run / format.WEIGHTS
+        if world.rank() == 0:
+            self.report_failure(wait=True)
+            self._write_weights()
+        if isinstance(error, SafedistError):
+            step = self._state.progress.step
+            raise SafedistError(f"{error}\nThe weights of step {step} are in {path}, for init_from.") from None
 
     def report_failure(self, *, wait: bool = False) -> None:
         if self._pending and (wait or self._pending.done()) and (problem := self._wait()):
@@ -103,6 +117,9 @@ class Checkpointer:
     def _write_out(self) -> None:
         if problem := self._wait():
             raise SafedistError(problem)
+        self._write_weights()
+
+    def _write_weights(self) -> None:
         weights = self._staging.copy(split_state(self._state.model)[0], "weights", contiguous=True)
         try:
             format.write_weights(weights, self._run / format.WEIGHTS)

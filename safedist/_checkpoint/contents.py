@@ -14,7 +14,7 @@ from safedist._state import RunState
 from safedist.errors import SafedistError
 
 # These are kept for each rank, where the ranks differ. At another number of ranks, all get rank 0's.
-_MAY_DIFFER = ("buffers", "own", "random")
+_MAY_DIFFER = ("changes", "buffers", "own", "data", "random")
 # Or, for these, nothing.
 _OF_ONE_RANK = ("buffers", "random")
 
@@ -22,7 +22,8 @@ _OF_ONE_RANK = ("buffers", "random")
 def saveable_parts(state: RunState) -> dict[str, Any]:
     names = {"own": "state_dict()"}
     parts = {name: saveable(part.state_dict(), names.get(name, name)) for name, part in state.parts().items()}
-    return parts | {"identity": state.identity(), "model": saveable(split_state(state.model)[1], "model.state_dict()")}
+    parts |= {"identity": state.identity(), "first_identity": state.first_identity}
+    return parts | {"model": saveable(split_state(state.model)[1], "model.state_dict()")}
 
 
 def capture(state: RunState) -> Checkpoint:
@@ -43,21 +44,40 @@ def capture(state: RunState) -> Checkpoint:
 def restore(state: RunState, checkpoint: Checkpoint, source: str) -> None:
     ranks = checkpoint.state["ranks"]
     saved = checkpoint.state | (ranks[world.rank()] if len(ranks) == world.size() else {})
-    if not misfits(state.model, checkpoint.weights)[1]:
-        _refuse_other_run(saved["identity"], state.identity(), source)
-    load_exactly(state.model, checkpoint.weights, revive(saved["model"], state.device), source)
+    saved = {name: revive(value, state.device) for name, value in saved.items() if name != "ranks"}
     now.step = checkpoint.step
-    for name, part in state.parts().items():
-        part.load_state_dict(revive(saved.get(name), state.device))
+    # A buffer may have grown, and its weights then fit only afterwards.
+    state.changes.load_state_dict(saved.get("changes"))
+    if not misfits(state.model, checkpoint.weights)[1]:
+        # The run may have added parameter groups, or taken another loader, and can do so again as it is loaded.
+        here, first = state.identity(), saved["first_identity"]
+        as_at_first = {name: value for name, value in first.items() if here.get(name) == value}
+        _refuse_other_run(saved["identity"] | as_at_first, here, source)
+    load_exactly(state.model, checkpoint.weights, saved["model"], source)
+    names = [name for name in state.parts() if name != "changes"]
+    if state.optimizer_state.lacks_parameters(saved["optimizers"]):
+        # The user's load_state_dict gets the first chance to add them.
+        names.remove("own")
+        names.insert(names.index("optimizers"), "own")
+    for name in names:
+        loader = state.trainer.train_loader
+        state.parts()[name].load_state_dict(saved.get(name))
+        if state.trainer.train_loader is not loader:
+            state.follow_loader()
+    _refuse_other_run(
+        saved["identity"], state.identity(), source, " If it took another loader, do so in load_state_dict."
+    )
+    state.first_identity = saved["first_identity"]
 
 
 def restore_for_inference(state: RunState, checkpoint: Checkpoint, source: str) -> None:
+    state.changes.load_state_dict(revive(checkpoint.state.get("changes"), state.device))
     load_exactly(state.model, checkpoint.weights, revive(checkpoint.state["model"], state.device), source)
     state.own.load_state_dict(revive(checkpoint.state["own"], state.device))
 
 
-def _refuse_other_run(saved: dict[str, Any], here: dict[str, Any], source: str) -> None:
+def _refuse_other_run(saved: dict[str, Any], here: dict[str, Any], source: str, hint: str = "") -> None:
     if changed := [name for name in saved | here if saved.get(name) != here.get(name)]:
         lines = [f"  {name}: saved {saved.get(name)}, here {here.get(name)}" for name in changed]
-        cure = "Resume with the settings of that run. To start a new run from its weights, use init_from."
+        cure = f"Resume with the settings of that run.{hint} To start a new run from its weights, use init_from."
         raise SafedistError("\n".join([f"{source} belongs to a run with other data or settings.", *lines, cure]))

@@ -5,11 +5,13 @@ import fcntl
 import os
 import shutil
 import socket
+import struct
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from safedist._checkpoint import format
 from safedist._checkpoint.format import Checkpoint, DamagedError, list_checkpoints, step_of
@@ -17,6 +19,7 @@ from safedist._drafts import UNFINISHED
 from safedist.errors import SafedistError
 
 _DELETED = ".deleting-"
+_lock_files: set[IO[str]] = set()
 _SECONDS_TO_WAIT_FOR_LOCK = 2.0
 
 
@@ -59,7 +62,7 @@ def best_checkpoint(run: Path, mode: str) -> Path | None:
     scores = {}
     for folder in list_checkpoints(run / "checkpoints"):
         with suppress(DamagedError):
-            if (score := format.read_manifest(folder)["score"]) is not None:
+            if (score := format.read_manifest(folder).score) is not None:
                 scores[folder] = score if mode == "max" else -score
     return max(scores, key=scores.__getitem__, default=None)
 
@@ -80,7 +83,7 @@ def locked(run: Path) -> Iterator[None]:
         file = (run / ".lock").open("a+")
     except OSError as error:
         raise SafedistError(f"cannot write to {run}: {error.strerror}. Set output_dir to another folder.") from None
-    with file:
+    with file, _holding(file):
         # After a restart, the rank that held it may need a moment to go.
         deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
         while not _try_lock(file.fileno()):
@@ -97,10 +100,31 @@ def locked(run: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _holding(file: IO[str]) -> Iterator[None]:
+    _lock_files.add(file)
+    try:
+        yield
+    finally:
+        _lock_files.discard(file)
+
+
+def _close_inherited_locks() -> None:
+    """A forked worker of a loader shares the lock, and may outlive its job."""
+    while _lock_files:
+        _lock_files.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
+
+
 def _try_lock(descriptor: int) -> bool:
     try:
-        # Not flock, which forked loader workers would inherit and hold on to.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # A plain POSIX lock would go when this process closed any copy of the file, as copying the folder does.
+        if hasattr(fcntl, "F_OFD_SETLK"):
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         # Some cluster file systems have no locks at all, and must not keep a job from running.
         return error.errno not in (errno.EACCES, errno.EAGAIN)

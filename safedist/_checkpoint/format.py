@@ -15,15 +15,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import BaseModel, ConfigDict, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from safedist._checkpoint.migrations import from_format_1
 from safedist._drafts import UNFINISHED, draft_of
 from safedist.errors import SafedistError
 
 FORMAT = 2
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "state.pt", "manifest.json"
 REPLACED = ".replaced-"
+_COMPLEX = "safedist.complex"
 
 
 class Checkpoint(NamedTuple):
@@ -31,6 +35,17 @@ class Checkpoint(NamedTuple):
     score: float | None
     weights: dict[str, Tensor]
     state: dict[str, Any]
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(strict=True)
+    format: PositiveInt
+
+
+class Manifest(_Header):
+    step: NonNegativeInt
+    score: FiniteFloat | None
+    files: dict[str, dict[str, int | str]]
 
 
 class DamagedError(SafedistError):
@@ -80,47 +95,55 @@ def write_weights(weights: dict[str, Tensor], path: Path) -> None:
         _flush(draft)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Manifest:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
+        text = (folder / MANIFEST).read_bytes()
+        if (found := _Header.model_validate_json(text).format) > FORMAT:
             raise SafedistError(
-                f"{folder} has checkpoint format {manifest['format']}, which is newer than this safedist's {FORMAT}.\n"
+                f"{folder} has checkpoint format {found}, which is newer than this safedist's {FORMAT}.\n"
                 "Upgrade safedist to open it."
             )
-        return {key: manifest[key] for key in ("format", "step", "score", "files")}
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or unreadable.") from None
+        return Manifest.model_validate_json(text)
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"][:1]))
+        fault = f"has no valid {place}" if place else "is unreadable"
+        raise DamagedError(f"{folder} is damaged: {MANIFEST} {fault}.") from None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing.") from None
     except OSError as error:
         raise SafedistError(f"cannot read {folder / MANIFEST}: {error.strerror}.") from None
 
 
 def read(folder: Path) -> Checkpoint:
     manifest = read_manifest(folder)
-    for file in (WEIGHTS, STATE):
-        if not (folder / file).is_file() or _describe(folder / file) != manifest["files"].get(file):
+    for file in dict.fromkeys([WEIGHTS, STATE, *manifest.files]):
+        is_inside = Path(file).name == file and os.path.isfile(folder / file)
+        if not is_inside or _describe(folder / file) != manifest.files.get(file):
             raise DamagedError(f"{folder} is damaged: {file} is missing, truncated or changed.")
     try:
         state = torch.load(folder / STATE, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise SafedistError(f"{folder / STATE} holds objects that are not safe to load: {error}") from None
-    state = _from_format_1(state) if manifest["format"] == 1 else state
-    return Checkpoint(manifest["step"], manifest["score"], load_file(folder / WEIGHTS), state)
-
-
-def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
-    for _, history in old["plans"]:
-        history["has_idle_parameters"] = history.pop("find_unused_parameters")
-        history["terms"] = [[group, name, "mean" if is_mean else "scalar"] for group, name, is_mean in history["terms"]]
-    optimizers = {name: old[name] for name in ("optimizers", "schedulers", "updated_this_epoch")}
-    kept = {name: old[name] for name in ("identity", "progress", "own", "ranks")}
-    return kept | {"model": old["model_extras"], "histories": old["plans"], "optimizers": optimizers}
+    if ("plans" in state) != (manifest.format == 1) or state["progress"]["step"] != manifest.step:
+        raise DamagedError(f"{folder} is damaged: {MANIFEST} gives another format or step than {STATE} has.")
+    state = from_format_1(state) if manifest.format == 1 else state
+    return Checkpoint(manifest.step, manifest.score, load_tensors(folder / WEIGHTS), state)
 
 
 def _save_tensors(weights: dict[str, Tensor], path: Path) -> None:
-    save_file(weights, path, metadata={"format": "pt"})
+    """safetensors has no type for wide or narrow complex numbers, so those become pairs, which the metadata lists."""
+    paired = [name for name, value in weights.items() if value.is_complex() and value.dtype != torch.complex64]
+    metadata = {"format": "pt"} | ({_COMPLEX: json.dumps(paired)} if paired else {})
+    save_file(weights | {name: torch.view_as_real(weights[name]) for name in paired}, path, metadata=metadata)
     # safetensors leaves a file that only its owner can read.
     path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        paired = json.loads((file.metadata() or {}).get(_COMPLEX, "[]"))
+    weights = load_file(path)
+    return weights | {name: torch.view_as_complex(weights[name]) for name in paired}
 
 
 def _describe(path: Path) -> dict[str, Any]:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from safedist._checkpoint.folder import newest_whole
-from safedist._checkpoint.format import WEIGHTS
+from safedist._checkpoint.format import WEIGHTS, load_tensors
 from safedist._runtime.notices import warn
 from safedist._wording import listing
 from safedist.errors import SafedistError
@@ -20,7 +19,8 @@ from safedist.errors import SafedistError
 def split_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The entries of the state dict that safetensors can hold, and the rest."""
     state = model.state_dict()
-    dense = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.layout == torch.strided}
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    dense = {key: value for key, value in tensors.items() if value.layout == torch.strided and not value.is_quantized}
     return dense, {key: value for key, value in state.items() if key not in dense}
 
 
@@ -71,7 +71,7 @@ def read_weights(source: Path) -> Mapping[str, Tensor]:
             return checkpoint.weights
         raise SafedistError(f"there are no weights at {source}. Give a run folder, a checkpoint or a weights file.")
     try:
-        weights = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+        weights = load_tensors(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     except (OSError, EOFError, RuntimeError, LookupError, SafetensorError, pickle.UnpicklingError) as error:
         reason = str(error).partition("\n")[0]
         raise SafedistError(f"cannot read weights from {file}: {reason}\nGive a whole file of tensors only.") from None

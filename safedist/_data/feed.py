@@ -1,9 +1,11 @@
 """Reading the user's single-process loader as this rank's parts, from any place in any epoch."""
 
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
@@ -15,6 +17,8 @@ from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_number, require_agreement
 from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.holdings import generators_among, reachable, set_state, state_of
+from safedist._runtime.notices import warn
 from safedist._runtime.randomness import streams_preserved
 from safedist.errors import SafedistError
 
@@ -27,6 +31,9 @@ class Feed:
         self._open: Generator[Part] | None = None
         self._next = (0, 0)
         self._peeked: list[Part] | None = None
+        self._is_for_training, self._next_epoch = training, 0
+        self._opening: tuple[int, int | None] | None = None
+        """An epoch that has been begun, and the digest of its first batch."""
         self.identity = self._identity()
         require_agreement(
             "the data",
@@ -40,24 +47,26 @@ class Feed:
         if not isinstance(self.loader, DataLoader):
             return {}
         dataset = self.loader.dataset
-        is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+        is_indexed = not isinstance(dataset, IterableDataset)
         batch_size = self.loader.batch_size or getattr(self.loader.batch_sampler, "batch_size", None)
         return {
-            f"the length of {self.name}'s dataset": len(dataset) if isinstance(dataset, Sized) and is_indexed else None,
+            f"the length of {self.name}'s dataset": _length_of(dataset) if is_indexed else None,
             f"the batch size of {self.name}": batch_size if isinstance(batch_size, int) else None,
             f"the fingerprint of the indices of {self.name}'s Subset": (
-                fingerprint(torch.as_tensor(dataset.indices)) if isinstance(dataset, Subset) else None
+                fingerprint(_as_tensor(dataset.indices)) if isinstance(dataset, Subset) else None
             ),
         }
 
     def batches_per_epoch(self) -> int | None:
-        try:
-            return len(self.loader) if isinstance(self.loader, Sized) else None
-        except TypeError:
-            return None
+        return _length_of(self.loader)
 
     def read(self, epoch: int, skip: int = 0) -> Generator[Part]:
-        with streams_preserved():
+        with phase(f"loading from {self.name}"), streams_preserved():
+            if self._is_for_training and self._source.keeps_state:
+                # Such a sampler or stream reaches its state for this epoch only by going through the ones before.
+                for earlier in range(self._next_epoch, epoch):
+                    self._source.pass_over(earlier)
+            self._next_epoch = epoch + 1
             parts: Iterator[Part] = self._source.read(epoch, skip)
         while True:
             with phase(f"loading from {self.name}"), streams_preserved():
@@ -77,6 +86,7 @@ class Feed:
             self._open, self._next = self.read(epoch, position), (epoch, position)
         if self._peeked is None:
             self._peeked = list(islice(self._open, count))
+            self._check_opening(epoch, position)
         if not self._peeked:
             raise SafedistError(
                 f"{self.name} has no batch {position} in epoch {epoch}.\nCheck that the dataset is not empty, that "
@@ -88,6 +98,46 @@ class Feed:
         parts = self.peek(epoch, position, count)
         self._peeked, self._next = None, (epoch, position + len(parts))
         return parts
+
+    def _check_opening(self, epoch: int, position: int) -> None:
+        opening = epoch, self._source.opening
+        if position and self._opening and self._opening[0] == epoch and self._opening != opening:
+            warn(
+                f"{self.name} gives other batches in epoch {epoch} than it gave before the stop, so some samples will "
+                "repeat and others be missed. Let it draw from torch's, NumPy's or Python's global generator, or seed "
+                "its own from the epoch in set_epoch."
+            )
+        self._opening = opening
+
+    @cached_property
+    def generators(self) -> list[Any]:
+        """Those with which a map-style dataset, or its collate function, draws for itself."""
+        if not isinstance(self._source, IndexedParts) or not isinstance(self.loader, DataLoader):
+            return []
+        return generators_among(reachable([self.loader.dataset, self.loader.collate_fn]))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "keeps_state": self._source.keeps_state,
+            "opening": self._opening,
+            "generators": [(type(generator).__name__, state_of(generator)) for generator in self.generators],
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is None:
+            # Format 1 did not note it.
+            self._source.keeps_state |= not self.generators and bool(generators_among(reachable([self.loader])))
+            return
+        self._source.keeps_state |= state["keeps_state"]
+        self._opening = state["opening"]
+        if self.generators and isinstance(self.loader, DataLoader) and self.loader.num_workers:
+            warn(
+                f"the dataset of {self.name} draws from a generator of its own, which its workers start afresh. So its "
+                "draws differ from those of an unbroken run. Draw from torch's, NumPy's or Python's global generator."
+            )
+        for generator, (kind, saved) in zip(self.generators, state["generators"], strict=False):
+            if type(generator).__name__ == kind:
+                set_state(generator, saved)
 
     def close(self) -> None:
         if self._open is not None:
@@ -103,6 +153,18 @@ def measure_parts(batches: Iterable[Any]) -> list[Part]:
         samples = 1 if samples is None else samples
         parts.append(Part(batch, samples, sum(gather_number("optimize", samples))))
     return parts
+
+
+def _length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError, OverflowError, ValueError):
+        return None
+
+
+def _as_tensor(indices: Any) -> torch.Tensor:
+    # NumPy reads a long list several times as fast.
+    return indices if isinstance(indices, torch.Tensor) else torch.from_numpy(np.array(indices))
 
 
 def _source_for(name: str, loader: Any, place: Place, seed: int) -> IndexedParts | StreamParts | ReadyBatchParts:

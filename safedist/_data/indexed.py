@@ -5,12 +5,14 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDataset
 
 from safedist._data.parts import Part, Place, failed_part, with_last_marked
 from safedist._data.workers import StandIn, loader_like
+from safedist._runtime.holdings import generators_among, reachable
 from safedist._runtime.randomness import capture_streams, derive_seed, restore_streams, seed_streams, streams_preserved
 
 _BATCHES_DRAWN_AT_ONCE = 32
@@ -71,15 +73,20 @@ class _PartLoader(StandIn):
 class IndexedParts:
     def __init__(self, loader: DataLoader[Any], place: Place, seed: int) -> None:
         self._loader, self._place, self._seed = loader, place, seed
-        self._next_epoch = 0
-        dataset = innermost = loader.dataset
-        while type(innermost) is Subset:
-            innermost = innermost.dataset
+        self.opening: int | None = None
+        samplers = samplers_of(loader)
+        is_custom = any(type(sampler).__module__ != BatchSampler.__module__ for sampler in samplers)
+        seeded = [getattr(sampler, "generator", None) for sampler in samplers]
+        own = generators_among(reachable(samplers, lambda value: value is not loader.dataset))
+        has_own = any(not isinstance(generator, torch.Generator) or generator not in seeded for generator in own)
+        self.keeps_state = has_own or (is_custom and not any(hasattr(sampler, "set_epoch") for sampler in samplers))
+        dataset = loader.dataset
         part_loader = _PartLoader(
             dataset,
             _collate=loader.collate_fn,
-            _may_draw=type(innermost) is not TensorDataset,
-            _fetches_batches_only=getattr(type(dataset), "__getitem__", Dataset.__getitem__) is Dataset.__getitem__,
+            _may_draw=type(_under_subsets(dataset)) is not TensorDataset,
+            _fetches_batches_only=getattr(type(_under_subsets(dataset)), "__getitem__", Dataset.__getitem__)
+            is Dataset.__getitem__,
         )
         self._orders = _Orders()
         self._parts = loader_like(
@@ -87,24 +94,18 @@ class IndexedParts:
         )
 
     def read(self, epoch: int, skip: int) -> Iterator[Part]:
-        if self._may_keep_state():
-            # Such a sampler reaches its state for this epoch only by going through the ones before.
-            for earlier in range(self._next_epoch, epoch):
-                deque(self._draw_batches(earlier), maxlen=0)
-        self._next_epoch = epoch + 1
         self._orders.pending = islice(self._plan(epoch), skip, None)
         yield from self._parts
 
-    def _may_keep_state(self) -> bool:
-        samplers = samplers_of(self._loader)
-        is_custom = any(type(sampler).__module__ != BatchSampler.__module__ for sampler in samplers)
-        return is_custom and not any(hasattr(sampler, "set_epoch") for sampler in samplers)
+    def pass_over(self, epoch: int) -> None:
+        deque(self._draw_batches(epoch), maxlen=0)
 
     def _plan(self, epoch: int) -> Iterator[_Order]:
         epoch_seed, position = derive_seed(self._seed, "samples", epoch), 0
         for indices, is_last in with_last_marked(self._draw_batches(epoch)):
             total, rows = len(indices), self._place.to_load(len(indices))
             part = Part(None, len(self._place.span(total)), total, zlib.crc32(pickle.dumps(indices)), is_last)
+            self.opening = self.opening if position else part.digest
             yield _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, part)
             position += total
 
@@ -113,7 +114,7 @@ class IndexedParts:
         with streams_preserved():
             seed_streams(derive_seed(self._seed, "order", epoch))
             start_samplers(self._loader, self._seed, epoch)
-            batches, stream = iter(self._loader.batch_sampler or ()), capture_streams()
+            batches, stream = iter(cast(Any, self._loader.batch_sampler)), capture_streams()
         while True:
             with streams_preserved():
                 restore_streams(stream)
@@ -135,3 +136,9 @@ class _Orders:
 
 def _plain_indices(batch: Any) -> list[Any]:
     return [index.tolist() if hasattr(index, "tolist") else index for index in batch]
+
+
+def _under_subsets(dataset: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset

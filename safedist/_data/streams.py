@@ -1,5 +1,6 @@
 """Parts of data that cannot be indexed: streams of samples, and iterables of ready-made batches."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
@@ -11,6 +12,7 @@ from safedist._data.parts import Part, Place, count_samples, failed_part, take_s
 from safedist._data.workers import StandIn, loader_like
 from safedist._runtime.communication import broadcast_object, gather_number
 from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.holdings import Holdings, reachable
 from safedist._runtime.randomness import derive_seed, seed_streams
 from safedist.errors import SafedistError
 
@@ -29,10 +31,24 @@ def _seeded(source: Iterable[Any], seed: int) -> Iterator[Any]:
         yield item
 
 
-def _finish(parts: Iterable[Part], skip: int) -> Iterator[Part]:
-    for number, (part, is_last) in enumerate(with_last_marked(parts)):
-        if number >= skip or part.failure:
-            yield part._replace(is_last=is_last)
+class _Unindexed:
+    opening: int | None = None
+    keeps_state = False
+
+    def read(self, epoch: int, skip: int) -> Iterator[Part]:
+        raise NotImplementedError
+
+    def pass_over(self, epoch: int) -> None:
+        deque(self.read(epoch, 0), maxlen=0)
+
+    def _finish(self, source: Any, parts: Iterable[Part], skip: int) -> Iterator[Part]:
+        before = None if self.keeps_state else Holdings(reachable([source]))
+        for number, (part, is_last) in enumerate(with_last_marked(parts)):
+            self.opening = self.opening if number else part.digest
+            if is_last and before:
+                self.keeps_state = before.has_changed()
+            if number >= skip or part.failure:
+                yield part._replace(is_last=is_last)
 
 
 class _Batcher(StandIn, IterableDataset[Part]):
@@ -46,7 +62,7 @@ class _Batcher(StandIn, IterableDataset[Part]):
                 if total == 0 or (self._drop_last and total < self._batch_size):
                     return
                 own = [samples[row] for row in self._place.to_load(total)]
-                digest = fingerprint(samples) if number == 0 and self._place.world_size > 1 else 0
+                digest = fingerprint(samples) if number == 0 and self._is_shared else 0
                 part = Part(self._collate(own) if own else None, len(self._place.span(total)), total, digest)
             except Exception as error:
                 yield failed_part(f"reading batch {number} of {type(self._dataset).__name__}", error)
@@ -54,7 +70,7 @@ class _Batcher(StandIn, IterableDataset[Part]):
             yield part
 
 
-class StreamParts:
+class StreamParts(_Unindexed):
     """Every rank reads the whole stream and keeps its part, unless the stream says `shards_itself = True`."""
 
     def __init__(self, loader: DataLoader[Any], place: Place, seed: int) -> None:
@@ -76,11 +92,13 @@ class StreamParts:
             _seed=derive_seed(self._seed, "stream", epoch, place.rank if sharded else 0),
             _batch_size=len(place.span(self._batch_size)) if sharded else self._batch_size,
             _place=_ALONE if sharded else place,
+            _is_shared=not sharded,
             _drop_last=loader.drop_last,
             _collate=loader.collate_fn,
         )
         parts: Iterable[Part] = loader_like(loader, batcher)
-        return _finish(self._in_step(iter(parts)) if sharded and place.needs_placeholder else parts, skip)
+        parts = self._in_step(iter(parts)) if sharded and place.needs_placeholder else parts
+        return self._finish(loader.dataset, parts, skip)
 
     def _in_step(self, parts: Iterator[Part]) -> Iterator[Part]:
         """Goes on until the longest shard ends."""
@@ -97,7 +115,7 @@ class StreamParts:
             yield part._replace(total=sum(sizes))
 
 
-class ReadyBatchParts:
+class ReadyBatchParts(_Unindexed):
     """Every rank reads each finished batch, and cuts its rows out."""
 
     def __init__(self, batches: Iterable[Any], place: Place, seed: int) -> None:
@@ -107,16 +125,17 @@ class ReadyBatchParts:
         if isinstance(self._batches, DataLoader):
             start_samplers(self._batches, self._seed, epoch)
         batches = _seeded(self._batches, derive_seed(self._seed, "batches", epoch))
-        return _finish((self._cut(batch, number) for number, batch in enumerate(batches)), skip)
+        return self._finish(self._batches, map(self._cut, batches, count()), skip)
 
     def _cut(self, batch: Any, number: int) -> Part:
         total = count_samples(batch)
+        digest = fingerprint(batch) if number == 0 else total or 0
         if self._place.world_size == 1:
-            return Part(batch, total or 1, total or 1)
+            return Part(batch, total or 1, total or 1, digest)
         if not total:
             raise SafedistError(
                 f"cannot split a ready-made batch of type {type(batch).__name__} between ranks: it has no rows.\n"
                 "Give the trainer a DataLoader with a batch_size or a batch_sampler, so that it can split the samples."
             )
         own = take_samples(batch, self._place.to_load(total), total)
-        return Part(own, len(self._place.span(total)), total, fingerprint(batch) if number == 0 else total)
+        return Part(own, len(self._place.span(total)), total, digest)

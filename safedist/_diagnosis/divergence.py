@@ -34,7 +34,7 @@ def explain_divergence(state: RunState, window: Window) -> SafedistError:
     symptoms, history = _Symptoms(), state.histories[window.optimizer]
     # The scale has already been halved.
     scale = history.fp16_scale * 2 if window.precision == "fp16" else 1.0
-    with rehearsal(state), uncompiled(), _watching(state.model, symptoms):
+    with rehearsal(state, window.batches, window.loss_fn), uncompiled(), _watching(state.model, symptoms):
         for part in window.parts:
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
             with window.forward(part) as terms:

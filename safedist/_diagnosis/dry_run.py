@@ -36,6 +36,7 @@ class TermTrace:
     paths: dict[str, Path] = field(default_factory=dict)
     """For parameters whose value flows into the term, and which get no gradient or a zero one."""
     count: float = 0.0
+    is_detached: bool = True
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Observation:
             ours = self.terms.setdefault(f"{label}/{name}" if label else name, TermTrace())
             ours.reach |= {key: max(value, ours.reach.get(key, value)) for key, value in theirs.reach.items()}
             ours.paths = theirs.paths | ours.paths
+            ours.is_detached &= theirs.is_detached
             ours.count += theirs.count
         self.trained |= other.trained
         self.mixes_samples |= other.mixes_samples
@@ -89,7 +91,7 @@ def dry_run(state: RunState, window: Window) -> tuple[History, Observation]:
 
 def _observe(state: RunState, parameters: dict[str, nn.Parameter], window: Window, history: History) -> Observation:
     own, merged = Observation(trained=set(parameters)), Observation()
-    with rehearsal(state), uncompiled():
+    with rehearsal(state, window.batches, window.loss_fn), uncompiled():
         for part in window.parts:
             observed = _observe_part(parameters, window, part, history)
             if part.samples:
@@ -114,6 +116,7 @@ def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Par
             Backward([term.local_value] if term else []).run(retain_graph=True)
             trace = TermTrace({name: _reach_of(value.grad) for name, value in parameters.items()})
             if term:
+                trace.is_detached = not term.total.requires_grad
                 trace.count = part.samples if term.count is None else float(term.count)
                 reached = {name for name, reach in trace.reach.items() if reach > Reach.ZERO}
                 paths = flow.paths_to(term.total, reached)

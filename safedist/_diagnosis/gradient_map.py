@@ -78,6 +78,15 @@ class _Diagnosis:
         for term, trace in self._seen.terms.items():
             moved = {owner_of(name) for name, reach in trace.reach.items() if reach > Reach.ZERO}
             is_inert = trace.count > 0 and not any(trace.reach.values())
+            has_others = any(self._best.values())
+            if is_inert and trace.is_detached and has_others and all(map(self._is_trained_somehow, trace.paths)):
+                message = (
+                    f"the term {term} has no gradient, so it trains nothing, and is only added to the logged loss. To "
+                    f"show a value, call self.log({term!r}, value) in place of returning it. If it is meant to train, "
+                    "look for detach, no_grad, argmax, .item() or NumPy."
+                )
+                self.findings.append(Finding("no gradient", [], message, term))
+                continue
             for name, path in trace.paths.items():
                 reach = trace.reach[name]
                 if reach == Reach.NONE:
@@ -179,6 +188,8 @@ class GradientMap:
         untrained = [finding for finding in self.findings if finding.kind in (*_UNUSED_KINDS, "exactly zero")]
         if orphans and with_orphans and policy != "ignore":
             warn(orphans[0].message)
+        if (shown := [f.message for f in self.findings if f.kind == "no gradient"]) and policy != "ignore":
+            warn("\n".join(shown))
         if not untrained or policy == "ignore":
             return
         lines = "".join(f"\n  {finding.message}" for finding in untrained)

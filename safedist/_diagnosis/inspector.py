@@ -21,15 +21,21 @@ class Inspector:
     def __init__(self, state: RunState, stepper: Stepper, journal: Journal) -> None:
         self._state, self._stepper, self._journal = state, stepper, journal
         self._observed = Observation()
+        self._rehearsed: set[str | None] = set()
         self._has_mentioned_reach = False
 
     def before_update(self, window: Window) -> None:
         state = self._state
-        if window.optimizer in state.histories:
+        if window.optimizer in self._rehearsed and window.optimizer in state.histories:
             return
         history, observation = dry_run(state, window)
+        if window.optimizer in state.histories:
+            # A resumed run has heard the findings, and only had to learn what its loss changes.
+            self._rehearsed.add(window.optimizer)
+            return
         GradientMap.of(state, observation).act_on(state.config.unused_parameters, with_orphans=not state.histories)
         state.histories[window.optimizer] = history
+        self._rehearsed.add(window.optimizer)
         self._mention_short_reach(window, observation)
         self._observed.absorb(observation, state.optimizers.label(window.optimizer))
         if self._journal.reporter:
@@ -53,7 +59,7 @@ class Inspector:
             observation.absorb(dry_run(state, window)[1], state.optimizers.label(window.optimizer))
 
         barrier("check")
-        with self._stepper.stepping(parts, stand_in=observe), rehearsal(state):
+        with self._stepper.stepping(parts, stand_in=observe), rehearsal(state, [part.batch for part in parts]):
             train_step([part.batch for part in parts])
         return GradientMap.of(state, observation)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from safedist._data.parts import Part
 from safedist._diagnosis.comparison import DATA, Activations, Stage, judge
-from safedist._diagnosis.drift import refuse_drift
+from safedist._diagnosis.drift import DriftWatch
 from safedist._diagnosis.exact_mode import ExactMode, float64_by_default, switch_dropout_off, widen
 from safedist._runtime import world
 from safedist._runtime.communication import any_rank, on_rank
@@ -62,7 +62,7 @@ def compare(trainer: Any, folder: Path, steps: int) -> Verdict:
         lines.extend([f"{stage.name}: {text}"] * bool(stage.tables))
         try:
             if same:
-                refuse_drift(state.model)
+                DriftWatch(state).compare()
         except SafedistError as error:
             same = False
             lines.append(f"But {error}")

@@ -112,7 +112,11 @@ class BucketReducer(Reducer):
         if any(seen() is not p.untyped_storage() for seen, p in zip(self._storages, self.parameters, strict=True)):
             self._storages = [weakref.ref(parameter.untyped_storage()) for parameter in self.parameters]
             # A cast or a move replaces the accumulators, on which DDP's hooks sit.
-            is_stale |= self._wiring() != (self._accumulators, self._strides)
+            if self._wiring() != (self._accumulators, self._strides):
+                is_stale = True
+                now.doubts.add(
+                    "the model was cast or moved, which rounds its weights. Do that to a copy, or on all ranks."
+                )
         if is_stale:
             self._build()
         self._buckets.reset()

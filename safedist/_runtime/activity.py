@@ -4,7 +4,8 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
@@ -23,6 +24,8 @@ class Activity:
     mode: Literal["real", "rehearsal", "evaluation"] = "real"
     samples: int = 1
     """Of this rank, in the batch at hand."""
+    doubts: set[str] = field(default_factory=set)
+    """What has happened here that may have set the ranks' weights apart."""
     latest_work: Any = None
 
     @property
@@ -55,6 +58,7 @@ def activity_of(error: BaseException) -> str | None:
     return vars(error).get("_safedist_activity")
 
 
+@cache
 def is_users(filename: str) -> bool:
     is_task = filename.startswith(f"{_PACKAGE}/tasks/")
     is_installed_elsewhere = "site-packages" in filename and not filename.startswith(_NOT_THE_USERS[::2])

@@ -22,9 +22,15 @@ def _multipliers(device: torch.device) -> torch.Tensor:
 
 def tensor_fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     """A weighted sum of the tensor's bits, which is exact in any order of summation and stays on its device."""
-    values = tensor.detach().to_dense()
+    values = (tensor.int_repr() if tensor.is_quantized else tensor.detach().to_dense()).resolve_conj()
     values = torch.view_as_real(values) if values.is_complex() else values
-    bits = values.reshape(-1).view(_INTEGERS[values.element_size()])
+    values = values.reshape(-1)
+    if values.nbytes % 8 == 0 and len(values):
+        # Whole words need no cast, and are fewer.
+        is_aligned = values.stride(0) == 1 and values.storage_offset() * values.element_size() % 8 == 0
+        bits = (values if is_aligned else values.clone(memory_format=torch.contiguous_format)).view(torch.int64)
+    else:
+        bits = values.view(_INTEGERS[values.element_size()])
     total = bits.new_zeros((), dtype=torch.int64)
     for chunk in bits.split(_CHUNK):
         total = total * 31 + (chunk * _multipliers(bits.device)[: len(chunk)]).sum()

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,21 +27,31 @@ def seed_streams(seed: int, device: torch.device = CPU) -> None:
     # NumPy has the same generator as torch, and would repeat its draws from the same seed.
     np.random.seed(seed ^ 0x5BD1E995)
     random.seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def capture_streams(device: torch.device = CPU) -> RandomState:
     state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "random": random.getstate()}
-    return state | {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
+    return (
+        state if device.type == "cpu" else state | {device.type: torch.get_device_module(device).get_rng_state(device)}
+    )
 
 
 def restore_streams(state: RandomState, device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["random"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def stream_marks(device: torch.device = CPU) -> dict[str, int]:
+    """For each stream, a number that any draw changes."""
+    state = capture_streams(device)
+    _, words, *position = state.pop("numpy")
+    marks = {"numpy": zlib.crc32(words) ^ hash(tuple(position)), "random": hash(state.pop("random")[1])}
+    return marks | {name: zlib.crc32(value.numpy().data) for name, value in state.items()}
 
 
 @contextmanager
@@ -61,13 +72,33 @@ def shared_stream(device: torch.device, *sources: int | str) -> Iterator[None]:
 
 
 class RunStreams:
-    """A rank's streams in one run."""
+    """A rank's streams in one run. They are the global ones, which the program gets back when `fit` ends."""
+
+    _last_seeded: tuple[object, int] = None, 0
+    """Whose streams safedist last put in place, and their seed."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._seed, self._device = seed, device
+        self._seed, self._device, self._mark = seed, device, object()
 
     def start(self) -> None:
+        self._programs = stream_marks()
         seed_streams(derive_seed(self._seed, "rank", now.rank), self._device)
+        self._own = capture_streams(self._device)
+        RunStreams._last_seeded = self._mark, torch.initial_seed()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        programs, (owner, seed) = stream_marks(), RunStreams._last_seeded
+        # A seed that the program has set since is its wish for this run.
+        if owner is not self._mark and seed == torch.initial_seed():
+            restore_streams(self._own, self._device)
+        try:
+            yield
+        finally:
+            self._own = capture_streams(self._device)
+            # Left as they are, the streams would give every later model of the program the same weights.
+            seed_streams(derive_seed(repr(self._programs), repr(programs), now.rank), self._device)
+            RunStreams._last_seeded = None, torch.initial_seed()
 
     def state_dict(self) -> RandomState:
         return capture_streams(self._device)

@@ -19,6 +19,8 @@ class Interrupted(BaseException):
 class Requests:
     stop: bool = False
     interrupt: bool = False
+    doubt: bool = False
+    """Whether the ranks' weights should be compared."""
 
 
 @contextmanager
@@ -27,8 +29,11 @@ def signals_noted(requests: Requests) -> Iterator[None]:
         yield
         return
 
+    received: list[int] = []
+
     def note(number: int, frame: FrameType | None) -> None:
         requests.interrupt = True
+        received.append(number)
         if number == signal.SIGINT:
             # The default action ends the process even while it waits inside a collective.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -40,3 +45,6 @@ def signals_noted(requests: Requests) -> Iterator[None]:
         requests.interrupt = False
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if received:
+        # It came after the ranks last asked each other, and all is saved.
+        raise SystemExit(INTERRUPTED_STATUS)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from safedist._runtime import world
+from safedist._runtime.activity import now
 from safedist._runtime.communication import finish, gather_objects, start_sum
 from safedist._runtime.signals import Requests
+from safedist._state import RunState
 from safedist._step.gradients import Gradients, sum_of_all
 from safedist._step.terms import TermKey
 from safedist._step.weighting import Weighting
@@ -36,13 +38,16 @@ class Ledger(NamedTuple):
 
 
 def exchange_ledger(
-    window: Window, terms: list[TermKey], weighting: Weighting, gradients: Gradients, requests: Requests
+    state: RunState, window: Window, weighting: Weighting, gradients: Gradients, requests: Requests
 ) -> Ledger:
     """It travels beside the gradients, and returns when both have arrived."""
-    device, ranks = window.device, world.size()
+    device, ranks, optimizers = window.device, world.size(), state.optimizers
+    terms = state.histories[window.optimizer].terms
     digest = sum(part.digest + part.total for part in window.parts) % 2**32
+    rates = optimizers.digest_of_rates(window.optimizer)
     has_new_terms = not set(weighting.totals) <= set(terms)
-    flags = [requests.stop, requests.interrupt, has_new_terms, digest, *(key in weighting.totals for key in terms)]
+    flags = [requests.stop, requests.interrupt, bool(now.doubts), has_new_terms, digest, rates]
+    flags += [key in weighting.totals for key in terms]
     zero = torch.zeros(1, dtype=torch.float64, device=device)
     sums = [sum(table.get(key, ()), zero) for table in (weighting.totals, weighting.counts) for key in terms]
     from_host = torch.tensor(flags + gradients.idle, dtype=torch.float64).to(device, non_blocking=True)
@@ -55,16 +60,18 @@ def exchange_ledger(
     *numbers, checksum = torch.cat([message, gradient_sum[None]]).tolist()
     size = len(terms)
     totals, counts = numbers[:size], numbers[size : 2 * size]
-    stop, interrupt, new_terms, digests, *rest = numbers[2 * size :]
+    stop, interrupt, doubt, new_terms, digests, all_rates, *rest = numbers[2 * size :]
     if digests != digest * ranks:
         _raise_disagreement(window, digest)
+    if all_rates != rates * ranks:
+        optimizers.require_equal_settings()
     values = {
         key: total if key.kind != "mean" else total / count if count else total * 0.0
         for key, total, count, present in zip(terms, totals, counts, rest[:size], strict=True)
         if present
     }
     unused = [idle_ranks == ranks for idle_ranks in rest[size:]]
-    agreed = Requests(stop > 0, interrupt > 0)
+    agreed = Requests(stop > 0, interrupt > 0, doubt > 0)
     return Ledger(agreed, new_terms > 0, values, dict(zip(terms, counts, strict=True)), unused, checksum)
 
 

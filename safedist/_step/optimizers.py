@@ -1,6 +1,7 @@
 """The user's optimizers and schedulers, by name."""
 
 from collections.abc import Mapping
+from numbers import Real
 from types import MappingProxyType
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from safedist._runtime.communication import require_agreement
 from safedist._wording import counted, listing, suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
@@ -25,9 +27,10 @@ class Optimizers:
             raise SafedistError("LBFGS evaluates the loss itself, which safedist cannot span. Use another optimizer.")
         self.by_name: Mapping[str, Optimizer] = MappingProxyType(named)
         self._interval = config.scheduler_interval
-        self._schedulers = _match_schedulers(scheduler, named)
+        self.schedulers = _match_schedulers(scheduler, named)
         self._updated_this_epoch: set[str] = set()
-        for schedule in self._schedulers.values():
+        self._advances = dict.fromkeys(self.schedulers, 0)
+        for schedule in self.schedulers.values():
             if isinstance(schedule, ReduceLROnPlateau):
                 _check_plateau(schedule, config)
 
@@ -58,11 +61,18 @@ class Optimizers:
         self._updated_this_epoch.clear()
 
     def _advance(self, key: str) -> None:
-        if key in self._schedulers and not isinstance(self._schedulers[key], ReduceLROnPlateau):
-            self._schedulers[key].step()
+        if key in self.schedulers and not isinstance(self.schedulers[key], ReduceLROnPlateau):
+            self._advances[key] += 1
+            self.schedulers[key].step()
+
+    def replay_schedule(self, name: str) -> None:
+        """Moves a scheduler from its start to where the run is."""
+        advances, self._advances[name] = self._advances[name], 0
+        for _ in range(advances):
+            self._advance(name)
 
     def follow_score(self, score: float) -> None:
-        for scheduler in self._schedulers.values():
+        for scheduler in self.schedulers.values():
             if isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step(score)
 
@@ -73,33 +83,56 @@ class Optimizers:
             if "lr" in optimizer.param_groups[0]
         }
 
+    def digest_of_rates(self, name: str | None) -> int:
+        rates = [group.get("lr") for key in self.names_for(name) for group in self.by_name[key].param_groups]
+        return hash(tuple(rate for rate in rates if isinstance(rate, float | int))) % 2**32
+
+    def require_equal_settings(self) -> None:
+        settings = {
+            f"{key} in group {number}" + f" of {name}" * (len(self.by_name) > 1): repr(value)
+            for name, optimizer in self.by_name.items()
+            for number, group in enumerate(optimizer.param_groups)
+            for key, value in ((key, _as_numbers(value)) for key, value in group.items() if key != "params")
+            if value is not None
+        }
+        cure = "Give every rank the same. The batch size is global, so the learning rate needs no scaling."
+        require_agreement("the optimizer's settings", settings, cure)
+
     def identity(self) -> dict[str, Any]:
         """What a saved state must agree on to be loaded."""
         facts = {
             f"optimizer {name}": f"{type(value).__name__} over {[len(group['params']) for group in value.param_groups]}"
             for name, value in self.by_name.items()
         }
-        return facts | {f"scheduler {name}": type(value).__name__ for name, value in self._schedulers.items()}
+        return facts | {f"scheduler {name}": type(value).__name__ for name, value in self.schedulers.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.by_name.items()},
-            "schedulers": {name: scheduler.state_dict() for name, scheduler in self._schedulers.items()},
+            "schedulers": {name: scheduler.state_dict() for name, scheduler in self.schedulers.items()},
             "updated_this_epoch": sorted(self._updated_this_epoch),
+            "advances": dict(self._advances),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, scheduler in self._schedulers.items():
+        for name, scheduler in self.schedulers.items():
             scheduler.load_state_dict(state["schedulers"][name])
         for name, optimizer in self.by_name.items():
             optimizer.load_state_dict(state["optimizers"][name])
         self._updated_this_epoch = set(state["updated_this_epoch"])
+        self._advances = dict(state["advances"])
 
     def move_state_to_parameters(self) -> None:
         """For state that exists before the model moves, such as Adagrad's. Loading casts it to each parameter."""
         for optimizer in self.by_name.values():
             if optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _as_numbers(value: Any) -> Any:
+    if isinstance(value, tuple | list) and all(isinstance(item, Real) for item in value):
+        return list(map(float, value))
+    return float(value) if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1) else None
 
 
 def _match_schedulers(scheduler: Any, optimizers: dict[str, Optimizer]) -> dict[str, Any]:

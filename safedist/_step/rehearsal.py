@@ -1,62 +1,62 @@
-"""Running the loss an extra time, and leaving no trace of it."""
+"""Running the loss an extra time, and leaving no trace of it.
+
+A rehearsal sees every write, and so undoes whatever the loss does. A real pass may have to be taken again too, but
+cannot afford to watch, so its snapshot holds what the rehearsals have seen the loss change.
+"""
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from safedist._compat import Inventory, gradient_hooks_held, tree_map_only
+from safedist._compat import (
+    OperatorMode,
+    copy_all,
+    gradient_hooks_held,
+    makes_new_tensors,
+    storage_number,
+    tree_leaves,
+    tree_map_only,
+    written_by,
+)
 from safedist._parallel.strategy import put_gradients, take_gradients
 from safedist._runtime.activity import now, phase
 from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.holdings import Holdings, is_own_code, reachable, set_state, state_of
 from safedist._runtime.randomness import capture_streams, restore_streams
 from safedist._state import RunState
+from safedist._step.window import Window
 
-
-class Snapshot:
-    """The model's buffers and the random streams, as they are now."""
-
-    def __init__(self, inventory: Inventory, device: torch.device) -> None:
-        self._buffers, self._device = inventory.buffers, device
-        self._values = [buffer.detach().clone() for _, _, buffer in self._buffers]
-        self._streams = capture_streams(device)
-
-    def restore_buffers(self) -> None:
-        for (owner, name, buffer), value in zip(self._buffers, self._values, strict=True):
-            owner[name] = buffer
-            # Through .data, because a graph that was built before `optimize` may have saved the buffer.
-            if buffer.shape != value.shape or buffer.layout != torch.strided:
-                buffer.data = value.clone()
-            elif not torch.equal(buffer, value):
-                buffer.data.copy_(value)
-
-    def restore(self) -> None:
-        self.restore_buffers()
-        restore_streams(self._streams, self._device)
+_LONGEST_CONTAINER = 100_000
 
 
 @contextmanager
-def rehearsal(state: RunState) -> Iterator[None]:
-    inventory = Inventory(state.model)
-    snapshot, parameters = Snapshot(inventory, state.device), list(dict.fromkeys(inventory.parameters))
-    own = copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state.own.state_dict()))
-    weights = [(value, value.detach().to("cpu", copy=True), value.requires_grad) for value in parameters]
-    modes = [(module, module.training) for module in state.model.modules()]
-    gradients = take_gradients(parameters)
+def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None) -> Iterator[None]:
+    """With a `loss_fn`, what it changes is noted for the snapshots of real passes."""
+    program, streams, writes = _Program(state, batches, loss_fn), capture_streams(state.device), _Writes()
+    leaves = [tensor for tensor in program.tensors if tensor.is_leaf]
+    gradients = take_gradients(leaves)
     try:
-        with phase(now.phase, mode="rehearsal"), gradient_hooks_held(parameters):
+        with phase(now.phase, mode="rehearsal"), gradient_hooks_held(leaves), writes:
             yield
     finally:
-        for parameter, value, requires_grad in weights:
-            parameter.requires_grad_(requires_grad).data.copy_(value)
-        for module, training in modes:
-            module.training = training
-        put_gradients(parameters, gradients)
-        snapshot.restore()
-        if fingerprint(own) != fingerprint(state.own.state_dict()):
-            state.own.load_state_dict(own)
+        written = writes.undo()
+        has_changed = program.restore()
+        put_gradients(leaves, gradients)
+        restore_streams(streams, state.device)
+    if loss_fn is not None:
+        buffers, inputs = set(map(storage_number, state.model.buffers())), set(map(storage_number, program.inputs))
+        written = [tensor for tensor in written if storage_number(tensor) not in buffers]
+        if written or has_changed:
+            state.side_effects = [tensor for tensor in written if storage_number(tensor) not in inputs]
 
 
 @contextmanager
@@ -64,3 +64,135 @@ def uncompiled() -> Iterator[None]:
     """Compiled graphs cannot be traced op by op, nor go through backward twice."""
     with torch.compiler.set_stance("force_eager"):
         yield
+
+
+class Snapshot:
+    """Taken before a real pass."""
+
+    def __init__(self, state: RunState, window: Window) -> None:
+        self._device, self._slots = state.device, window.inventory.buffers
+        self._streams = capture_streams(state.device)
+        self._buffers, self._others = _Copies(buffer for _, _, buffer in self._slots), _Copies([])
+        self._program = None
+        if state.side_effects is not None:
+            self._program = _Program(state, window.batches, window.loss_fn)
+            self._others = _Copies([*self._program.inputs, *state.side_effects])
+
+    def restore_buffers(self) -> None:
+        for owner, name, buffer in self._slots:
+            owner[name] = buffer
+        self._buffers.restore()
+
+    def restore(self) -> None:
+        if self._program:
+            self._program.restore()
+        self._others.restore()
+        self.restore_buffers()
+        restore_streams(self._streams, self._device)
+
+
+class _Copies:
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        with torch.no_grad():
+            for tensor in tensors:
+                if tensor.layout != torch.strided or tensor.is_quantized:
+                    self._pairs.append((tensor, tensor.clone()))
+                else:
+                    copies, originals = by_dtype.setdefault(tensor.dtype, ([], []))
+                    copies.append(torch.empty_like(tensor))
+                    originals.append(tensor)
+            # One launch for each dtype, not one for each buffer.
+            for copies, originals in by_dtype.values():
+                copy_all(copies, originals)
+                self._pairs += zip(originals, copies, strict=True)
+
+    def restore(self) -> None:
+        for tensor, value in self._pairs:
+            # Through .data, because a graph that was built before `optimize` may have saved the tensor.
+            if tensor.shape != value.shape or tensor.layout != torch.strided:
+                tensor.data = value.clone()
+            elif not torch.equal(tensor, value):
+                tensor.data.copy_(value)
+
+
+class _Program:
+    """The objects that a loss can reach: what they hold, and which memory their tensors point to."""
+
+    def __init__(self, state: RunState, batches: list[Any], loss_fn: Any) -> None:
+        inputs = list(reachable(batches, lambda value: not isinstance(value, Dataset)))
+        self.inputs = [value for value in inputs if isinstance(value, Tensor)]
+        roots = [state.model, state.trainer, loss_fn, *state.optimizers.by_name.values()]
+        self._holdings = Holdings([*inputs, *reachable(roots, _is_state)], _LONGEST_CONTAINER)
+        self.tensors = [tensor for tensor in dict.fromkeys(self._holdings.tensors) if not is_lazy(tensor)]
+        self._views = [(tensor.data, tensor.requires_grad) for tensor in self.tensors]
+        # It may lie where no attribute leads.
+        self._own, own = state.own, state.own.state_dict()
+        self._own_state = copy.deepcopy(own, {id(tensor): tensor for tensor in Holdings(reachable([own])).tensors})
+
+    def restore(self) -> bool:
+        """Returns whether anything had changed."""
+        has_changed = self._holdings.restore()
+        for tensor, (view, requires_grad) in zip(self.tensors, self._views, strict=True):
+            if _place_of(tensor) != _place_of(view):
+                tensor.data, has_changed = view, True
+            if tensor.requires_grad != requires_grad and tensor.is_leaf:
+                tensor.requires_grad_(requires_grad)
+        if _outline(self._own.state_dict()) != _outline(self._own_state):
+            self._own.load_state_dict(self._own_state)
+            has_changed = True
+        return has_changed
+
+
+def _is_state(value: Any) -> bool:
+    kind: Any = type(value)
+    return _holds_state(kind)
+
+
+@cache
+def _holds_state(kind: type) -> bool:
+    if issubclass(kind, DataLoader | Dataset | Sampler):
+        return False
+    # A script that has been run by its path has no module left to ask.
+    filename = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_own = kind.__module__ in ("__main__", "types", "argparse") or (filename and is_own_code(filename))
+    return bool(is_own) or issubclass(kind, nn.Module | Optimizer) or hasattr(kind, "compute_loss")
+
+
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return (storage_number(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()) if is_dense else ()
+
+
+def _outline(state: Any) -> int:
+    return fingerprint(tree_map_only(Tensor, lambda tensor: repr(_place_of(tensor)), state))
+
+
+class _Writes(OperatorMode):
+    """Keeps what was in each older tensor before the first write to it, and the state of each generator that draws."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._new: set[int | None] = {None}
+        self._earlier: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._generators: list[tuple[torch.Generator, Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in written_by(func, args, kwargs):
+            if storage_number(tensor) not in self._new and _place_of(tensor) not in self._earlier:
+                self._earlier[_place_of(tensor)] = tensor.data, tensor.detach().clone()
+        if kwargs and (generator := kwargs.get("generator")) is not None:
+            self._generators.append((generator, state_of(generator)))
+        result = func(*args, **(kwargs or {}))
+        if makes_new_tensors(func):
+            outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
+            self._new.update(storage_number(output) for output in outputs if isinstance(output, Tensor))
+        return result
+
+    def undo(self) -> list[Tensor]:
+        for generator, state in reversed(self._generators):
+            set_state(generator, state)
+        for tensor, value in reversed(self._earlier.values()):
+            tensor.data.copy_(value)
+        return [tensor for tensor, _ in self._earlier.values()]

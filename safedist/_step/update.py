@@ -37,7 +37,7 @@ class Updater:
     def update(self, window: Window, combine: Combine | None) -> Update:
         state, history = self._state, self._state.histories[window.optimizer]
         reducer = self._reducer_for(window)
-        snapshot = Snapshot(window.inventory, window.device)
+        snapshot = Snapshot(state, window)
         with uncompiled() if combine else nullcontext():
             gradients, weighting, ledger = self._differentiate(window, reducer, snapshot, combine)
         if not ledger.values:
@@ -77,14 +77,14 @@ class Updater:
                 del terms
             with phase("summing gradients"):
                 gradients.start_sum()
-                ledger = exchange_ledger(window, history.terms, weighting, gradients, self._requests)
+                ledger = exchange_ledger(self._state, window, weighting, gradients, self._requests)
                 if not ledger.has_new_terms:
                     return gradients, weighting, ledger
                 means = history.means
                 history.add_terms(key for keys in gather_objects("new terms", [*weighting.totals]) for key in keys)
                 # A new scalar had its right weight, and only lacked a slot in the ledger.
                 if history.means == means and not weighting.is_provisional and gradients.can_take(history.groups):
-                    ledger = exchange_ledger(window, history.terms, weighting, gradients, self._requests)
+                    ledger = exchange_ledger(self._state, window, weighting, gradients, self._requests)
                     return gradients, weighting, ledger
             snapshot.restore()
 

@@ -29,7 +29,7 @@ class Weighting:
         self.is_provisional = bool(self._means) and len(window.parts) > 1 and len(history.terms) == 1
         self._factors: dict[TermKey, Tensor | float] = dict.fromkeys(self._means, 1 / history.expected_count)
         if self._means and len(window.parts) > 1 and not self.is_provisional:
-            with rehearsal(state):
+            with rehearsal(state, window.batches, window.loss_fn):
                 counts = [self._count(part) for part in window.parts]
             self._share_counts(torch.stack(counts).sum(0))
 

@@ -33,6 +33,10 @@ class Window:
     precision: str
 
     @property
+    def batches(self) -> list[Any]:
+        return [part.batch for part in self.parts]
+
+    @property
     def samples(self) -> int:
         """Over all ranks and batches."""
         return sum(part.total for part in self.parts)

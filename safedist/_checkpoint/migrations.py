@@ -1,0 +1,39 @@
+"""The state of an earlier checkpoint format, as the current one has it."""
+
+from typing import Any
+
+# Format 1 has no record of the settings that a run began with. These are the ones that have moved since.
+_MOVING = {"last_epoch", "_step_count", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "_is_initial"}
+
+
+def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    for _, history in old["plans"]:
+        history["has_idle_parameters"] = history.pop("find_unused_parameters")
+        history["terms"] = [[group, name, "mean" if is_mean else "scalar"] for group, name, is_mean in history["terms"]]
+    schedulers = old["schedulers"]
+    optimizers = {name: old[name] for name in ("optimizers", "schedulers", "updated_this_epoch")} | {
+        "settings": {name: _settings(own, schedulers.get(name)) for name, own in old["optimizers"].items()},
+        "advances": {name: _advances(own, old["progress"]["step"]) for name, own in schedulers.items()},
+        "parameters": {},
+        "dtypes": {},
+    }
+    kept = {name: old[name] for name in ("identity", "progress", "own", "ranks")}
+    renamed = {"first_identity": old["identity"], "model": old["model_extras"], "histories": old["plans"]}
+    return kept | renamed | {"optimizers": optimizers}
+
+
+def _advances(scheduler: dict[str, Any], step: int) -> int:
+    return scheduler.get("last_epoch", (scheduler.get("_schedulers") or [{}])[0].get("last_epoch", step))
+
+
+def _settings(optimizer: dict[str, Any], scheduler: dict[str, Any] | None) -> dict[str, Any]:
+    groups = []
+    for group in optimizer.get("param_groups", ()):
+        scheduled = ["lr"] * (scheduler is not None) + ["momentum", "betas"] * ("max_momentum" in group)
+        groups.append({key: value for key, value in group.items() if key not in ("params", *scheduled)})
+    return {"groups": groups, "scheduler": _unmoving(scheduler or {})}
+
+
+def _unmoving(scheduler: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in scheduler.items() if key not in _MOVING}
+    return kept | {"_schedulers": list(map(_unmoving, kept["_schedulers"]))} if "_schedulers" in kept else kept

@@ -1,0 +1,164 @@
+"""The optimizers and schedulers as a part of a run: their state, their groups, and their first settings."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from safedist._runtime.notices import warn
+from safedist._step.optimizers import Optimizers
+from safedist.errors import SafedistError
+
+# They repeat the learning rate, or are no settings.
+_DERIVED = ("params", "param_names", "initial_lr", "base_lrs", "base_values", "_last_lr")
+_SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
+_MOST_LINES = 12
+
+
+class OptimizerState:
+    def __init__(self, optimizers: Optimizers, model: nn.Module, policy: str) -> None:
+        self._optimizers, self._model, self._policy = optimizers, model, policy
+        self._programs: dict[str, Any] = {}
+        """The settings as the program built them."""
+        self._runs: dict[str, Any] = {}
+        """Those that the run began with, or has taken since."""
+
+    def begin(self) -> None:
+        if not self._programs:
+            self._programs = {name: self._settings(name) for name in self._optimizers.by_name}
+            self._runs = dict(self._programs)
+
+    def _settings(self, name: str) -> dict[str, Any]:
+        groups, scheduler = self._optimizers.by_name[name].param_groups, self._optimizers.schedulers.get(name)
+        plain = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        return copy.deepcopy({"groups": plain, "scheduler": scheduler.state_dict() if scheduler else {}})
+
+    def state_dict(self) -> dict[str, Any]:
+        self.begin()
+        names, optimizers = {p: name for name, p in self._model.named_parameters()}, self._optimizers.by_name.items()
+        return self._optimizers.state_dict() | {
+            "settings": self._runs,
+            "parameters": {
+                name: [[names.get(p) for p in group["params"]] for group in own.param_groups]
+                for name, own in optimizers
+            },
+            "dtypes": {name: [str(p.dtype) for p in _held(own)] for name, own in optimizers},
+        }
+
+    def lacks_parameters(self, state: dict[str, Any]) -> bool:
+        saved = state["parameters"]
+        return any(sum(map(len, groups)) > len(_held(self._optimizers.by_name[name])) for name, groups in saved.items())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.begin()
+        for name, groups in state["parameters"].items():
+            self._add_parameters(self._optimizers.by_name[name], groups)
+        self._optimizers.load_state_dict(state)
+        lines = []
+        for name, optimizer in self._optimizers.by_name.items():
+            _lay_out_state(optimizer, state["optimizers"][name], state["dtypes"].get(name))
+            runs = self._runs[name] = state["settings"][name]
+            differences = list(_differences(runs, self._programs[name]))
+            if differences and self._policy == "new":
+                self._take_new_settings(name, runs, [path for path, _, _ in differences])
+            elif differences:
+                owner = f" of {name}" if len(self._optimizers.by_name) > 1 else ""
+                lines += [
+                    f"  {_title(path)}{owner}: the run has {old}, the program {new}" for path, old, new in differences
+                ]
+        if lines:
+            lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
+            cure = "To take the program's, set resume_settings='new' (run.resume_settings=new)."
+            warn("\n".join(["the resumed run keeps the settings that it began with.", *lines, cure]))
+
+    def _add_parameters(self, optimizer: Optimizer, groups: list[list[str]]) -> None:
+        """Those that the run added as it went."""
+        parameters = dict(self._model.named_parameters())
+        for number, names in enumerate(groups):
+            if number == len(optimizer.param_groups):
+                optimizer.param_groups.append({**optimizer.defaults, "params": []})
+            held = optimizer.param_groups[number]["params"]
+            if absent := [name for name in names[len(held) :] if name not in parameters]:
+                raise SafedistError(f"the run's optimizer holds {absent[0]}, which the model lacks. Add it before fit.")
+            held += [parameters[name] for name in names[len(held) :]]
+
+    def _take_new_settings(self, name: str, runs: dict[str, Any], paths: list[tuple[Any, ...]]) -> None:
+        optimizer, scheduler = self._optimizers.by_name[name], self._optimizers.schedulers.get(name)
+        new = copy.deepcopy(self._programs[name])
+        self._runs[name] = self._programs[name]
+        follows_score = isinstance(scheduler, ReduceLROnPlateau)
+        for _, number, key, *_ in (path for path in paths if path[0] == "groups"):
+            group, value = optimizer.param_groups[number], new["groups"][number][key]
+            # Scores cannot be replayed, so the cuts that they led to carry over.
+            group[key] = value * group[key] / runs["groups"][number][key] if follows_score and key == "lr" else value
+        if scheduler is None or not any(path[0] == "scheduler" or path[2] in _SCHEDULED for path in paths):
+            return
+        if follows_score:
+            changed = {path[1]: new["scheduler"][path[1]] for path in paths if path[0] == "scheduler"}
+            scheduler.load_state_dict(scheduler.state_dict() | changed)
+            return
+        added = optimizer.param_groups[len(new["groups"]) :]
+        del optimizer.param_groups[len(new["groups"]) :]
+        for group, settings in zip(optimizer.param_groups, new["groups"], strict=True):
+            group.update({key: settings[key] for key in _SCHEDULED if key in settings})
+        scheduler.load_state_dict(new["scheduler"])
+        try:
+            # torch warns of a scheduler that steps without its optimizer.
+            with warnings.catch_warnings(action="ignore"):
+                self._optimizers.replay_schedule(name)
+        except ValueError as error:
+            raise SafedistError(f"the new schedule ends before the step of the checkpoint: {error}") from None
+        optimizer.param_groups += added
+
+
+def _held(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _lay_out_state(optimizer: Optimizer, saved: dict[str, Any], dtypes: list[str] | None) -> None:
+    """torch casts all state to its parameter's dtype, and leaves its strides, which a fused kernel never checks."""
+    numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
+    for index, (number, parameter) in enumerate(zip(numbers, _held(optimizer), strict=False)):
+        own, was = optimizer.state.get(parameter, {}), saved.get("state", {}).get(number, {})
+        for key, value in own.items():
+            if not isinstance(value, Tensor) or value.layout != torch.strided:
+                continue
+            has_own_dtype = dtypes and isinstance(was.get(key), Tensor) and str(was[key].dtype) != dtypes[index]
+            if has_own_dtype and key != "step":
+                value = own[key] = was[key].to(value.device)
+            if value.shape == parameter.shape and value.stride() != parameter.stride():
+                own[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+
+
+def _differences(old: Any, new: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+    """Among the settings that both have."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        old, new = ({**own, "lr": own["initial_lr"]} if "initial_lr" in own else own for own in (old, new))
+        if all(isinstance(key, str) for key in (*old, *new)):
+            for key in (key for key in old if key in new and key not in _DERIVED):
+                yield from _differences(old[key], new[key], (*path, key))
+            return
+    elif isinstance(old, list) and isinstance(new, list) and old and isinstance(old[0], dict):
+        for index, pair in enumerate(zip(old, new, strict=False)):
+            yield from _differences(*pair, (*path, index))
+        return
+    if (old := _plain(old)) != (new := _plain(new)):
+        yield path, old, new
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _title(path: tuple[Any, ...]) -> str:
+    if path[0] == "groups":
+        return f"{path[2]} in group {path[1]}"
+    return "the scheduler's " + ".".join(str(key).lstrip("_") for key in path[1:])
