@@ -59,15 +59,13 @@ def export(trainer: Any, out: Path) -> str:
             expected = [plain.named_outputs(*batch) for batch in batches]
         if not expected[0] or any(output.isnan().any() for output in expected[-1].values()):
             raise SafedistError(f"{failure}: for the example input it gives {'NaN' if expected[0] else 'no tensor'}.")
-        with _explained(f"{failure} to {out.suffix}", _CURE):
+        with _explained(failure, _CURE):
             sizes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
             program = torch.export.export(plain, _batch(example, _TRACED_BATCH), dynamic_shapes=sizes)
-            _require_any_batch_size(program, failure)
-            run = (
-                _write_pt2(program, draft)
-                if out.suffix == ".pt2"
-                else _write_onnx(program, draft, example, expected[0])
-            )
+        _require_any_batch_size(program, failure)
+        is_onnx = out.suffix == ".onnx"
+        with _explained(f"{failure} to {out.suffix}", "ONNX lacks some of torch's operators. Try .pt2." * is_onnx):
+            run = _write_onnx(program, draft, example, expected[0]) if is_onnx else _write_pt2(program, draft)
             found = [run(*batch) for batch in batches]
         unordered: Collection[str] = getattr(trainer, "unordered_outputs", tuple)()
         gap = max(
@@ -141,6 +139,11 @@ def _write_pt2(program: torch.export.ExportedProgram, path: Path) -> Runner:
 def _write_onnx(program: torch.export.ExportedProgram, path: Path, inputs: Tensors, outputs: Tensors) -> Runner:
     import onnxruntime
 
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    calls: list[Any] = program.graph.find_nodes(op="call_function", target=attention)
+    # The converter knows attention only with a dimension for heads.
+    if any(call.args[0].meta["val"].ndim != 4 for call in calls):
+        program = program.run_decompositions({attention: torch.export.default_decompositions()[attention]})
     # ONNX has one set of names for inputs and outputs.
     names = [f"{name}_output" if name in inputs else name for name in outputs]
     converted = torch.onnx.export(program, input_names=list(inputs), output_names=names, dynamo=True, verbose=False)

@@ -35,7 +35,12 @@ class Tagger(nn.Module):
         self.words = nn.Embedding(10, 3)
 
     def forward(self, ids, unused=None, mask=None):
-        return {"logits": self.words(ids) * mask[..., None], "loss": None, "mask": mask.sum(1)}
+        words = self.words(ids) * mask[..., None]
+        return {
+            "logits": nn.functional.scaled_dot_product_attention(words, words, words),
+            "loss": None,
+            "mask": mask.sum(1),
+        }
 
 
 def test_inputs_by_keyword_and_outputs_by_name_become_plain_tensors():
@@ -70,7 +75,7 @@ class Faulty(nn.Module):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("value", r"(?s)to \.pt2: .*x\.sum\(\) > 0.*must not branch"),
+        ("value", r"(?s)x\.sum\(\) > 0.*must not branch"),
         ("size", "batches of at most 64"),
         ("single", "for a batch of 1, `output` differs"),
         ("loop", "must not branch on a tensor's values or on the batch size"),
@@ -88,6 +93,13 @@ def test_model_that_cannot_be_exported_is_named_and_the_earlier_file_stays(fault
     assert caught.match(message)
     assert {file.name: file.read_text() for file in Path("out").iterdir()} == {"model.pt2": "earlier"}
     assert capfd.readouterr() == ("", "")
+
+
+def test_operator_that_onnx_lacks_is_named():
+    trainer = SimpleNamespace(model=nn.Identity(), example_input=lambda: torch.rand(3, 4), export_step=lambda x: x.i0())
+    with pytest.raises(SafedistError, match=r"(?s)cannot be exported to \.onnx: .*i0.*Try \.pt2"):
+        export(trainer, Path("model.onnx"))
+    assert not list(Path().glob("*model.onnx*"))
 
 
 @pytest.mark.parametrize("example", [None, torch.tensor(1.0), (torch.ones(2), 3), (torch.ones(2), torch.ones(3))])
