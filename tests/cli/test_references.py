@@ -9,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from safedist import SafedistError
+from safedist._recipe import references
 from safedist._recipe.building import build_trainer
 from safedist._recipe.loading import load_recipe
 from safedist._recipe.references import References
@@ -29,9 +30,9 @@ def levels(first, grown, count=40):
 
 GROWING = {
     "text": (levels("x" * 10, lambda key: f"${{{key}}}" * 9), "1,048,576 characters"),
-    "lists": (levels([1, 2], lambda key: [f"${{{key}}}"] * 9, 12), "5,000 references"),
-    "mappings": (levels({"x": 1}, lambda key: dict.fromkeys("ab", f"${{{key}}}"), 25), "5,000 references"),
-    "wide lists": (levels([0] * 9000, lambda key: [f"${{{key}}}"] * 3, 3), "50,000 values"),
+    "lists": (levels([1, 2], lambda key: [f"${{{key}}}"] * 9, 12), "500 references"),
+    "mappings": (levels({"x": 1}, lambda key: dict.fromkeys("ab", f"${{{key}}}"), 25), "500 references"),
+    "wide lists": (levels([0] * 900, lambda key: [f"${{{key}}}"] * 3, 3), "5,000 values"),
     "nesting": (levels(1, lambda key: [f"${{{key}}}"]), "more than 32 deep"),
     "computed keys": (
         levels("xx", lambda key: f"${{${{oc.select:absent,{key}}}}}" * 2),
@@ -42,7 +43,7 @@ GROWING = {
     "a resolver's keys": (levels("xx", lambda key: f"${{oc.select:{key}}}" * 2), "characters"),
     "decoded": (
         levels("x", lambda key: f"\\${{oc.decode:\\${{{key}}}}}" * 2, 14) | {"a": "${oc.decode:${.a14}}"},
-        "5,000 references",
+        "500 references",
     ),
     "from the data": (levels("${dataset:features}", lambda key: f"${{{key}}}" * 2), "characters"),
     "a long chain": (levels(1, lambda key: f"${{{key}}}", 5001), "5,000 references"),
@@ -55,7 +56,10 @@ GROWING = {
 
 
 @pytest.mark.parametrize(("anything", "limit"), GROWING.values(), ids=GROWING)
-def test_growth_is_refused_when_the_recipe_is_read(anything, limit):
+def test_growth_is_refused_when_the_recipe_is_read(monkeypatch, anything, limit):
+    # The slowest cases meet a tenth of the limit, to spare the suite two seconds each.
+    if limit in ("500 references", "5,000 values"):
+        monkeypatch.setattr(references, "_LIMITS", {"references": 500, "values": 5000, "characters": 2**20})
     recipe, started = write(anything), time.process_time()
     with pytest.raises(SafedistError, match=rf"model\.anything.*{limit}"):
         load_recipe(recipe)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from safedist._runtime.environment import adopt_slurm_environment
-from tests.cli.harness import assert_trained_as_a_plain_loop, steps_taken
+from tests.cli.harness import assert_trained_as_a_plain_loop, safedist, steps_taken
 from tests.ranks import CONTEXT, free_port, kill_tree
 
 SCRIPT = Path(__file__).parents[2] / "launch" / "slurm.sbatch"
@@ -44,7 +44,10 @@ def sbatch(start, job_id, monkeypatch):
     return submit
 
 
-def test_job_saves_before_its_time_limit_and_ends_as_a_plain_loop_when_requeued(sbatch, job_id):
+def test_job_resumes_its_own_run_saves_before_its_time_limit_and_is_requeued(sbatch, job_id):
+    # The job's earlier and later turns need no cluster.
+    turn = ["launch", "toy.yaml", f"run.output_dir=runs/slurm-{job_id}", "--resume", "auto"]
+    assert safedist(*turn, "run.max_steps=2").status == 0
     job = sbatch("toy.yaml", "trainer.pause=0.5", nodes=2)
     job.wait_for("training-0", "training-1")
     # What `--signal=USR1@120` does: the tasks get the signal, and the script does not.
@@ -54,9 +57,8 @@ def test_job_saves_before_its_time_limit_and_ends_as_a_plain_loop_when_requeued(
     status, _, stderr = job.finish()
     assert (status, Path("slurm-requeued").read_text()) == (143, f"{job_id}\n"), stderr
 
-    status, _, stderr = sbatch("toy.yaml", nodes=1).finish()
-    assert (status, Path("slurm-requeued").read_text()) == (0, f"{job_id}\n"), stderr
-    assert steps_taken().count(1) == 1
+    assert safedist(*turn).status == 0
+    assert steps_taken() == list(range(12))
     assert_trained_as_a_plain_loop(f"runs/slurm-{job_id}", 12)
 
 
@@ -65,13 +67,14 @@ def test_mistake_in_the_recipe_is_not_requeued(sbatch):
     assert (status, stderr.count("Did you mean run.max_steps?"), Path("slurm-requeued").exists()) == (1, 2, False)
 
 
-def test_error_on_one_node_is_not_taken_for_an_interruption_of_the_other(sbatch, tmp_path):
+@pytest.mark.parametrize(("nodes", "ending"), [(2, 1), (2, 0), (1, 0)])
+def test_job_keeps_the_status_of_its_nodes_though_one_ends_later(sbatch, tmp_path, nodes, ending):
     slow = tmp_path / "bin" / "safedist"
     slow.parent.mkdir()
-    slow.write_text('#!/bin/sh\n[ "$SLURM_PROCID" = 0 ] || sleep 0.5\nexit 1\n')
+    slow.write_text(f'#!/bin/sh\n[ "$SLURM_PROCID" = 0 ] || sleep 0.5\nexit {ending}\n')
     slow.chmod(0o755)
-    status, _, _ = sbatch("toy.yaml", nodes=2, PATH=f"{slow.parent}{os.pathsep}{os.environ['PATH']}").finish()
-    assert (status, Path("slurm-requeued").exists()) == (1, False)
+    status, _, _ = sbatch("toy.yaml", nodes=nodes, PATH=f"{slow.parent}{os.pathsep}{os.environ['PATH']}").finish()
+    assert (status, Path("slurm-requeued").exists()) == (ending, False)
 
 
 def _task(number, port, folder):

@@ -54,11 +54,6 @@ def tiny_trainer(recipe, folder, *overrides):
     return trainer
 
 
-def exported(trainer, folder):
-    export(trainer, folder / "model.pt2")
-    return torch.export.load(folder / "model.pt2").module()
-
-
 def test_depth_is_in_metres_at_the_size_of_the_validation_images_where_the_recipe_has_none(tmp_path):
     trainer, images = tiny_trainer("depth/small", tmp_path, "data.size=null"), torch.rand(5, 3, 48, 64)
 
@@ -67,7 +62,8 @@ def test_depth_is_in_metres_at_the_size_of_the_validation_images_where_the_recip
 
     # This recipe averages with the mirror image.
     expected = (depth(images) + depth(images.flip(-1)).flip(-1)) / 2
-    torch.testing.assert_close(exported(trainer, tmp_path)(images), expected)
+    assert trainer.example_input().shape[1:] == images.shape[1:]
+    torch.testing.assert_close(trainer.export_step(images), {"depth": expected})
 
     trainer = type(trainer)(trainer.model.requires_grad_(), trainer.optimizers, trainer.train_loader, trainer.config)
     with pytest.raises(SafedistError, match=r"Add trainer\.size="):
@@ -77,7 +73,8 @@ def test_depth_is_in_metres_at_the_size_of_the_validation_images_where_the_recip
 def test_segmentation_gives_logits_for_each_pixel(tmp_path):
     trainer, images = tiny_trainer("segmentation/small", tmp_path), torch.rand(1, 3, 64, 64)
     expected = F.interpolate(trainer.model(normalize(images, *IMAGENET))["out"], (64, 64), mode="bilinear")
-    torch.testing.assert_close(exported(trainer, tmp_path)(images), expected)
+    export(trainer, tmp_path / "model.pt2")
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(images), expected)
 
 
 def make_decisive(detector):
