@@ -9,6 +9,7 @@ from pathlib import Path
 from safedist import SafedistError
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+ARRAY_SUFFIXES = frozenset({".npy", ".npz", ".pfm"})
 
 
 def data_root(root: str | Path) -> Path:
@@ -18,37 +19,52 @@ def data_root(root: str | Path) -> Path:
     return folder
 
 
-def is_litter(path: Path) -> bool:
+def _is_litter(name: str) -> bool:
     """Whether a file manager or an archiver left this, such as `.DS_Store` or `._name.jpg`."""
-    return path.name.startswith(".") or path.name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
-def _entries(folder: Path) -> list[Path]:
-    """What the folder holds besides litter, sorted so that every machine sees one order."""
+def _entries(folder: Path) -> list[tuple[str, bool]]:
+    """Each name in the folder besides litter, and whether it is a folder. Sorted, so every machine sees one order."""
     try:
-        return sorted((path for path in folder.iterdir() if not is_litter(path)), key=lambda path: _composed(path.name))
+        with os.scandir(folder) as found:
+            entries = [(entry.name, _is_folder(entry)) for entry in found if not _is_litter(entry.name)]
     except OSError as error:
         raise SafedistError(f"cannot read the folder {folder}: {error.strerror}.") from None
+    return sorted(entries, key=lambda entry: composed(entry[0]))
 
 
-def _composed(name: str) -> str:
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
+def composed(name: str) -> str:
     # macOS stores an accent apart from its letter, and other systems together with it.
     return unicodedata.normalize("NFC", name)
 
 
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
 def list_folders(folder: Path) -> list[Path]:
-    return [path for path in _entries(folder) if path.is_dir()]
+    return [folder / name for name, is_folder in _entries(folder) if is_folder]
 
 
 def list_files(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES, *, recursive: bool = False) -> list[Path]:
     """The files with one of the suffixes, in any case, in sorted order."""
     found = []
-    for path in _entries(folder):
-        if path.suffix.lower() in suffixes and not path.is_dir():
-            found.append(path)
-        elif recursive and path.is_dir():
-            found += list_files(path, suffixes, recursive=True)
+    for name, is_folder in _entries(folder):
+        if not is_folder and suffix_of(name) in suffixes:
+            found.append(folder / name)
+        elif is_folder and recursive and not _leads_back(folder / name):
+            found += list_files(folder / name, suffixes, recursive=True)
     return found
+
+
+def _leads_back(folder: Path) -> bool:
+    """A link to a folder above it would list every file again and again."""
+    return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
 
 
 def input_images(inputs: Iterable[str | Path]) -> list[Path]:
@@ -103,7 +119,7 @@ def listed_path(root: Path, entry: str) -> Path | None:
     if re.match(r"/|[A-Za-z]:/", entry):
         places += [(Path(), entry), *((root, "/".join(parts[start:])) for start in range(1, len(parts)))]
     for folder, name in places:
-        for spelling in (name, _composed(name), unicodedata.normalize("NFD", name)):
+        for spelling in (name, composed(name), unicodedata.normalize("NFD", name)):
             # Path.is_file would raise for a name that is too long.
             if os.path.isfile(folder / spelling):
                 return folder / spelling

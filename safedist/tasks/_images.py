@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -54,6 +55,29 @@ def image_size(path: Path) -> tuple[int, int]:
         return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
 
+def has_deep_pixels(path: Path) -> bool:
+    """Whether the image has one channel of more than 8 bits."""
+    with _opened(path) as image:
+        return image.mode[0] in "IF"
+
+
+def read_map(path: Path) -> Image.Image:
+    """A depth or label map from an image, or from a NumPy file with one array."""
+    if path.suffix.lower() not in (".npy", ".npz"):
+        return read_raw(path)
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        arrays = [loaded] if isinstance(loaded, np.ndarray) else list(loaded.values())
+    except (OSError, ValueError, EOFError, BadZipFile) as error:
+        raise SafedistError(f"cannot read the array {path}: {error}. Replace or remove it.") from None
+    if len(arrays) != 1 or (array := arrays[0].squeeze()).ndim != 2 or array.dtype.kind not in "biuf":
+        found = ", ".join(f"{array.dtype} {list(array.shape)}" for array in arrays)
+        raise SafedistError(f"{path} holds {found}. Save one array of numbers, of the image's height and width.")
+    return Image.fromarray(
+        array.astype(np.float32 if array.dtype.kind == "f" else np.uint8 if array.itemsize == 1 else np.int32)
+    )
+
+
 def read_raw(path: Path) -> Image.Image:
     """The upright image in its own mode: for depth and label maps, whose values must not change."""
     with _opened(path) as image:
@@ -73,3 +97,7 @@ def read_rgb(path: Path) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def side_by_side(left: Image.Image, right: Image.Image) -> Image.Image:
+    return Image.fromarray(np.hstack([np.asarray(left), np.asarray(right)]))

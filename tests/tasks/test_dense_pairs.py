@@ -8,7 +8,10 @@ from PIL import Image
 from safedist import SafedistError
 from safedist.tasks._dense.pairs import Pair, read_pairs
 from safedist.tasks._dense.transforms import Augmentation
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.lists import Listing
 from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD
+from safedist.tasks.depth.data import SIDES, DepthData
 from tests.tasks.drawn import blocks, save
 
 IMAGE, MAP = "día 1/a, b.png", "día 1/map 2.png"
@@ -21,9 +24,9 @@ def root(tmp_path):
     return tmp_path
 
 
-def read(root, text):
-    (root / "train.txt").write_bytes(text.encode())
-    return read_pairs(root, "train.txt", "data.train_list")
+def read(root, text, name="train.txt"):
+    (root / name).write_bytes(text.encode())
+    return read_pairs(Inventory(root), Listing(root / name, "train"), SIDES)
 
 
 @pytest.mark.parametrize(
@@ -63,13 +66,13 @@ def test_a_bad_list_is_named_with_its_line(root, text, message):
 
 
 def test_a_missing_list_names_its_setting(root):
-    with pytest.raises(SafedistError, match=r"val\.txt.*data\.val_list"):
-        read_pairs(root, "val.txt", "data.val_list")
+    read(root, f"{IMAGE} {MAP}")
+    with pytest.raises(SafedistError, match=r"data\.val_list.*night\.txt"):
+        DepthData(root, val_list="night.txt")
 
 
 def test_paths_may_start_from_the_folder_of_the_list(root):
-    (root / "día 1" / "list.txt").write_text(f"a, b.png {MAP}")
-    assert read_pairs(root, "día 1/list.txt", "data.train_list") == [(root / IMAGE, root / MAP)]
+    assert read(root, f"a, b.png {MAP}", "día 1/list.txt") == [(root / IMAGE, root / MAP)]
 
 
 def test_a_map_may_be_coarser_than_its_image_but_not_turned(root):

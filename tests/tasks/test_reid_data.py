@@ -165,9 +165,9 @@ def test_set_that_cannot_be_used_is_named_before_training(tmp_path, damage, mess
 def test_folders_above_or_below_a_set_are_not_taken_for_identities(tmp_path):
     for name in "abcd":
         write_market(tmp_path / name)
-    with pytest.raises(SafedistError, match=r"(?s)bounding_box_test is too deep.*Market-1501"):
+    with pytest.raises(SafedistError, match=r"holds several sets.*data\.train_split=a/bounding_box_train"):
         load(tmp_path)
-    with pytest.raises(SafedistError, match="the number of folders with images is 0"):
+    with pytest.raises(SafedistError, match="has no split and shows 2 identities"):
         load(tmp_path / "a/query")
 
 

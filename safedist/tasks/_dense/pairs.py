@@ -1,20 +1,19 @@
 """Reading lists that pair each image with its map."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
 from safedist import SafedistError
-from safedist.tasks._files import listed_path, read_lines
-from safedist.tasks._images import read_raw, read_rgb
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.lists import Listing, Locator, cut_paths, path_readings
+from safedist.tasks._folders.names import terms
+from safedist.tasks._folders.pairing import Sides
+from safedist.tasks._images import read_map, read_rgb
 
-_SEPARATOR = re.compile(r"[\s,;]+")
-_FOCAL_LENGTH = re.compile(r"""[\s,;]"?\d+([.,]\d*)?(e\+?\d+)?"?$""", re.IGNORECASE)
-# Column names, such as `image,label`: a path would have a digit, a dot or a slash.
-_HEADER = re.compile(r"[^\d./\\]+")
+_NO_MAP = re.compile(r"none\b", re.IGNORECASE)
 
 
 class Pair(NamedTuple):
@@ -23,7 +22,7 @@ class Pair(NamedTuple):
 
     def open(self) -> tuple[Image.Image, Image.Image]:
         """The image and its map, which may be coarser or finer but must show the same view."""
-        image, target = read_rgb(self.image), read_raw(self.target)
+        image, target = read_rgb(self.image), read_map(self.target)
         if abs(image.width * target.height / (image.height * target.width) - 1) > 0.02:
             raise SafedistError(
                 f"{self.image} is {image.width}x{image.height} but {self.target} is {target.width}x{target.height}, "
@@ -32,48 +31,66 @@ class Pair(NamedTuple):
         return image, target
 
 
-def read_pairs(root: Path, name: str, key: str, target_root: Path | None = None) -> list[Pair]:
-    """The pairs in the list that the setting `key` names, less those whose map is `None`."""
-    path = root / Path(name).expanduser()
-    if not path.is_file():
-        raise SafedistError(
-            f"there is no list {path}. Write one with an image and its map on each line, or set {key} to another file."
+def lists_pairs(listing: Listing) -> bool:
+    """Whether the list has an image and its map on a line, and not only the names of images."""
+    return any(len(paths) > 1 or (paths and _NO_MAP.match(rest)) for paths, rest in map(cut_paths, listing.first_lines))
+
+
+def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root: Path | None = None) -> list[Pair]:
+    """The pairs in the list, less those whose map is `None`."""
+    starts = list(dict.fromkeys([listing.path.parent, inventory.root]))
+    images = Locator(inventory, listing, starts, lambda folder: not sides.names_a_target(folder))
+    targets = Locator(inventory, listing, [target_root] if target_root else starts, sides.names_a_target)
+    pairs, without_map = [], []
+    columns: dict[int, tuple[int, int]] = {}
+    for number, line in listing.rows():
+        paths, rest = cut_paths(line)
+        if len(paths) == 1 and _NO_MAP.match(rest):
+            without_map.append(paths[0])
+            continue
+        if len(paths) < 2:
+            raise SafedistError(
+                f"{listing.path}, line {number}: expected the paths of an image and its map, not {line!r}. "
+                "Mend or remove it."
+            )
+        if len(paths) not in columns:
+            columns[len(paths)] = _columns(paths, sides)
+        first, second = columns[len(paths)]
+        image, target = (
+            _find(locator, line, paths, column) for locator, column in ((images, first), (targets, second))
         )
-    folders = list(dict.fromkeys([path.parent, root]))
-    target_folders = [target_root] if target_root else folders
-    lines = [(number, line.strip(",; \t")) for number, line in read_lines(path)]
-    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
-    if lines and _HEADER.fullmatch(lines[0][1]):
-        del lines[0]
-    parsed = (_parse(line, folders, target_folders, f"{path}, line {number}") for number, line in lines)
-    pairs = [pair for pair in parsed if pair]
+        if image is None or target is None:
+            entry, start = (paths[second], targets.starts[-1]) if image else (paths[first], images.starts[-1])
+            raise SafedistError(
+                f"{listing.path}, line {number}: there is no file {entry} under {start}. Mend or remove the line."
+            )
+        if image == target:
+            raise SafedistError(
+                f"{listing.path}, line {number} gives {image} as its own map. Write each path from data.root."
+            )
+        pairs.append(Pair(image, target))
+    inventory.notes.leave_out("listed images whose map is None", without_map)
     if not pairs:
-        raise SafedistError(f"{path} lists no image with a map. Put an image and its map on each line.")
+        raise SafedistError(f"{listing.path} lists no image with a map. Put an image and its map on each line.")
     return pairs
 
 
-def _parse(line: str, folders: list[Path], target_folders: list[Path], where: str) -> Pair | None:
-    missing = None
-    for image_entry, target_entry in _splits(_FOCAL_LENGTH.sub("", line).rstrip(",; \t")):
-        if target_entry.strip('"').lower() == "none":
-            return None
-        if image := _find(image_entry, folders):
-            if target := _find(target_entry, target_folders):
-                return Pair(image, target)
-            missing = target_entry, target_folders
-        elif missing is None and Path(image_entry).suffix:
-            missing = image_entry, folders
-    if missing is None:
-        raise SafedistError(f"{where}: expected the paths of an image and its map, not {line!r}. Mend or remove it.")
-    entry, searched = missing
-    raise SafedistError(f"{where}: there is no file {entry} under {searched[-1]}. Mend or remove the line.")
+def _columns(paths: list[str], sides: Sides) -> tuple[int, int]:
+    """Those of the image and the map: the first two, unless the words in the paths say otherwise."""
+    own = [set(terms(path)) for path in paths]
+    shared = set.intersection(*own)
+    maps = [
+        column
+        for column, words in enumerate(own)
+        if (words - shared) & sides.targets and not (words - shared) & sides.never
+    ]
+    if maps == [0] and (own[1] - shared) & sides.images:
+        return 1, 0
+    return 0, 1 if len(paths) == 2 or not maps[-1:] or maps == [0] else next(column for column in maps if column)
 
 
-def _splits(line: str) -> Iterator[tuple[str, str]]:
-    """Every way to cut the line in two: a space or comma may be part of a name, and only the disk can tell."""
-    for separator in _SEPARATOR.finditer(line):
-        yield line[: separator.start()], line[separator.end() :]
-
-
-def _find(entry: str, folders: list[Path]) -> Path | None:
-    return next(filter(None, (listed_path(folder, entry) for folder in folders)), None)
+def _find(locator: Locator, line: str, paths: list[str], column: int) -> Path | None:
+    if path := locator.find(paths[column]):
+        return path
+    others = dict.fromkeys(reading[column] for reading in path_readings(line))
+    return next(filter(None, (locator.find(entry) for entry in others if entry != paths[column])), None)

@@ -1,7 +1,8 @@
-"""Colour images with 16-bit depth maps, from lists."""
+"""Colour images with depth maps."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +12,38 @@ from torch import Tensor
 
 from safedist import SafedistError
 from safedist.tasks._dense.loaders import train_loader, val_loader
-from safedist.tasks._dense.pairs import Pair, read_pairs
+from safedist.tasks._dense.pairs import Pair
+from safedist.tasks._dense.sources import TRAIN_LIST, VAL_LIST, find_pairs, no_pairs, split_rule
 from safedist.tasks._dense.transforms import Augmentation, Size
 from safedist.tasks._files import data_root
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.notes import spread
+from safedist.tasks._folders.pairing import Sides, vocabulary
+from safedist.tasks._folders.summarised import Summarised
+from safedist.tasks._images import read_map
 from safedist.tasks.depth.crops import EvalCrop, benchmark_region, scored_region
+from safedist.tasks.depth.maps import Scales, check_scale
+from safedist.tasks.depth.pictures import beside_colour_map
+
+SIDES = Sides(
+    "depth map",
+    ("data.image_files", "data.depth_files"),
+    cameras=vocabulary("rgb color colour"),
+    targets=vocabulary("depth dep dpt gt groundtruth truth label target"),
+    never=vocabulary(
+        "mask valid conf confidence normal disp disparity inverse inv seg semantic instance class flow vis viz "
+        "visualization colormap colorized preview pred prediction ir infrared velodyne sparse"
+    ),
+    second=vocabulary("color colour rgb"),
+)
+_SAMPLED = 8
 
 
 @dataclass(frozen=True)
 class _DepthReader:
     """Gives an image and its depth in metres, with zero wherever the depth is not to be used."""
 
-    depth_scale: float
+    scales: Scales
     min_depth: float
     max_depth: float
     benchmark_crop: bool
@@ -29,14 +51,7 @@ class _DepthReader:
 
     def __call__(self, pair: Pair) -> tuple[Image.Image, Tensor]:
         image, stored = pair.open()
-        if not stored.mode.startswith("I"):
-            kind = "floating-point" if stored.mode == "F" else "8-bit"
-            raise SafedistError(
-                f"{pair.target} is not a 16-bit depth map: it holds {kind} values (mode {stored.mode}). "
-                f"Save metres times data.depth_scale ({self.depth_scale:g}) as a 16-bit grey PNG."
-            )
-        # Compared in float64: in float32, 100 / 1000 is above 0.1.
-        depth = np.asarray(stored, np.float64) / self.depth_scale
+        depth = self.scales.metres(stored, pair.target)
         used = np.full(depth.shape, self.eval_crop is None)
         if self.eval_crop:
             used[scored_region(self.eval_crop, stored.height, stored.width, pair.target)] = True
@@ -48,15 +63,19 @@ class _DepthReader:
         return image, torch.from_numpy(depth.astype(np.float32))
 
 
-class DepthData:
-    """The images that `train_list` and `val_list` name, a line for each: `rgb depth [focal]`."""
+class DepthData(Summarised):
+    """Images with their depth maps, from lists of `rgb depth [focal]` or paired by name or time.
+
+    `train_list` and `val_list` name lists or folders that do not have the usual names, and `image_files` and
+    `depth_files` such folders or patterns of files. `depth_scale` is for 16-bit files.
+    """
 
     def __init__(
         self,
         root: Path,
         *,
-        train_list: str = "train.txt",
-        val_list: str | None = "val.txt",
+        train_list: str = TRAIN_LIST,
+        val_list: str | None = VAL_LIST,
         depth_root: Path | None = None,
         depth_scale: PositiveFloat = 1000.0,
         min_depth: float = 0.1,
@@ -73,6 +92,12 @@ class DepthData:
         batch_size: PositiveInt = 8,
         val_batch_size: PositiveInt = 8,
         workers: NonNegativeInt = 0,
+        val_share: float = 0.2,
+        split_seed: int | None = 0,
+        image_files: str | None = None,
+        depth_files: str | None = None,
+        depth_scale_float: PositiveFloat = 1.0,
+        depth_scale_8bit: PositiveFloat | None = None,
     ) -> None:
         if eval_min_depth is None:
             eval_min_depth = min_depth
@@ -81,19 +106,45 @@ class DepthData:
                 f"data.min_depth ({min_depth:g}) and data.eval_min_depth ({eval_min_depth:g}) must be at least 0 and "
                 f"below data.max_depth ({max_depth:g}). All are in metres."
             )
-        root = data_root(root)
-        depth_root = root / Path(depth_root).expanduser() if depth_root else None
-        train = read_pairs(root, train_list, "data.train_list", depth_root)
-        val = read_pairs(root, val_list, "data.val_list", depth_root) if val_list else []
+        inventory, sides = Inventory(data_root(root)), replace(SIDES, patterns=(image_files, depth_files))
+        depth_root = inventory.root / Path(depth_root).expanduser() if depth_root else None
+        pairs = find_pairs(inventory, sides, split_rule(train_list, val_list, val_share, split_seed), depth_root)
+        if pairs is None:
+            raise no_pairs(inventory, sides)
+        train, val = pairs.train, pairs.val
+        self._train, self._val, self._notes = train, val, inventory.notes
 
-        read = _DepthReader(depth_scale, min_depth, max_depth, benchmark_crop)
+        scales = Scales(depth_scale, depth_scale_float, depth_scale_8bit)
+        self._read = read = _DepthReader(scales, min_depth, max_depth, benchmark_crop)
         if not any(read(pair)[1].any() for pair in train):
+            scale, key = scales.of(read_map(train[0].target), train[0].target)
             raise SafedistError(
-                f"no map in {root / train_list} has a depth between {min_depth:g} and {max_depth:g} m at a scale of "
-                f"{depth_scale:g}. Set data.depth_scale, data.min_depth and data.max_depth to suit the sensor."
+                f"no map in {pairs.train_source or inventory.root} has a depth between {min_depth:g} and "
+                f"{max_depth:g} m at a scale of {scale:g}. Set {key}, data.min_depth and data.max_depth to suit "
+                "the sensor."
             )
+        sampled = [pair.target for pair in spread(train, _SAMPLED) + spread(val, _SAMPLED)]
+        self._scale = check_scale(inventory, sampled, scales, min_depth, max_depth)
         augment = Augmentation(size, train_size, zoom, rotation, flip, colour_jitter, blank=0)
         self.train_loader = train_loader(train, read, augment, batch_size, workers)
         read = replace(read, min_depth=eval_min_depth, eval_crop=eval_crop)
         self.val_loader = val_loader(val, read, size, val_batch_size, workers) if val else None
         self.samples = [pair.image for pair in (val or train)[:4]]
+
+    def data_summary(self, full: bool) -> dict[str, Any]:
+        facts: dict[str, Any] = {"scale": self._scale}
+        if full:
+            read, ends = self._read, []
+            for pair in self._train + self._val:
+                depth = read.scales.metres(read_map(pair.target), pair.target)
+                if (used := depth[(depth > read.min_depth) & (depth < read.max_depth)]).size:
+                    ends += [used.min(), used.max()]
+            facts["depth_range"] = [round(float(end(ends)), 3) for end in (min, max)]
+        return self._notes.summary([pair.image for pair in self._train], [pair.image for pair in self._val], **facts)
+
+    def _samples_by_split(self) -> dict[str, list[Any]]:
+        return {"train": self._train, "val": self._val}
+
+    def _draw(self, sample: Pair) -> tuple[Path, Image.Image]:
+        image, depth = self._read(sample)
+        return sample.image, beside_colour_map(image.resize((depth.shape[1], depth.shape[0])), depth.numpy())

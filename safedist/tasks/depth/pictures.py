@@ -12,9 +12,10 @@ def depth_map(metres: np.ndarray, depth_scale: float) -> Image.Image:
 
 
 def beside_colour_map(image: Image.Image, metres: np.ndarray) -> Image.Image:
-    """The image, and to its right the logarithm of depth from light (nearest) to dark (farthest)."""
+    """The image, and to its right the logarithm of depth from light (nearest) to dark (farthest). Zero is grey."""
     levels = np.log(metres.clip(1e-3))
-    near, far = np.percentile(levels, (1, 99))
+    near, far = np.percentile(levels[metres > 0], (1, 99)) if (metres > 0).any() else (0, 1)
     stops = np.linspace(near, far, len(_NEAR_TO_FAR))
     colours = np.stack([np.interp(levels, stops, channel).astype(np.uint8) for channel in _NEAR_TO_FAR.T], axis=-1)
+    colours[metres == 0] = 128
     return Image.fromarray(np.hstack([np.asarray(image), colours]))

@@ -1,19 +1,23 @@
 """Reading COCO: a JSON file for each split."""
 
-import json
-from collections import Counter
+import math
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from safedist import SafedistError
-from safedist.tasks._files import read_text
+from safedist.tasks._folders.class_tables import class_name
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.names import kinds_in, words
+from safedist.tasks._folders.splits import EVERYTHING, choose_paths, split_images
 from safedist.tasks._warnings import warn_about
-from safedist.tasks.detection.inventory import Inventory, words
-from safedist.tasks.detection.records import Box, Record, Splits, checked_size, class_name, make_record, numbers
-from safedist.tasks.detection.splitting import SplitRule
+from safedist.tasks.detection.records import Box, Reading, Record, Splits, checked_size, numbers, read_json
 
 # COCO's own download holds these beside the boxes.
 _OTHER_TASKS = frozenset({"captions", "keypoints", "stuff", "panoptic", "densepose"})
+# An outline needs no box.
+_EVERYWHERE = (0, 0, math.inf, math.inf)
 
 
 def annotation_files(inventory: Inventory) -> list[Path]:
@@ -21,72 +25,104 @@ def annotation_files(inventory: Inventory) -> list[Path]:
     return [path for path in files if not path.stem.startswith("image_info") and not inventory.has_stem(path.stem)]
 
 
-def read_coco(inventory: Inventory, rule: SplitRule, dropped: list[str]) -> Splits:
-    files = annotation_files(inventory)
-    train, val = rule.choose(files, lambda path: _describe(inventory, path))
-    train = train or _likeliest([path for path in files if path not in val])
-    if not train:
-        train, val = val, []
+def read_coco(reading: Reading, files: list[Path]) -> Splits:
+    inventory, rule = reading.inventory, reading.rule
     # Classes are matched by name, since a tool may number them anew in each file that it exports.
     category_ids: dict[str, int] = {}
-    records = _read(_only(train, "train_split"), inventory, category_ids, dropped)
+    train, val = _choose_files(reading, files)
+    records = _read(train, reading, category_ids)
     if val:
         known = len(category_ids)
-        train_records, val_records = records, _read(_only(val, "val_split"), inventory, category_ids, dropped)
-        warn_about(f"{val[0]} has categories that {train[0]} lacks", list(category_ids)[known:])
+        train_records, val_records = records, _read(val, reading, category_ids)
+        warn_about(f"{val} has categories that {train} lacks", list(category_ids)[known:])
+        inventory.notes.split = f"{inventory.name_of(train)} to train, {inventory.name_of(val)} to validate"
+    elif rule.val is None and (rule.train or "train" in kinds_in(train.stem)) and len(files) > 1:
+        train_records, val_records = rule.hold_out(records, inventory)
     else:
-        train_records, val_records = rule.hold_out(records)
+        train_records, val_records = _split_one_file(reading, records, list(category_ids))
     return Splits(train_records, val_records, list(category_ids), list(category_ids.values()))
 
 
-def _likeliest(files: list[Path]) -> list[Path]:
-    """Where names tell nothing, passes over JSON of other kinds, such as earlier detections."""
-    return [path for path in files if b'"annotations"' in path.read_bytes()] or files
+def _choose_files(reading: Reading, files: list[Path]) -> tuple[Path, Path | None]:
+    inventory, rule = reading.inventory, reading.rule
+    by_name = {inventory.name_of(path): path for path in files}
+    # Where names tell nothing, this passes over JSON of other kinds, such as earlier detections.
+    likely = [name for name, path in by_name.items() if mentions(path, b'"annotations"')] or list(by_name)
+    if len(likely) == 1 and not any(kinds_in(name) - {"test"} for name in by_name if name not in likely):
+        return by_name[likely[0]], None
+    train, val, unused = choose_paths(by_name, replace(rule, train=None) if rule.train == EVERYTHING else rule)
+    train = train or [name for name in likely if name not in val + unused]
+    if not train and not unused:
+        train, val = val, []
+    if not train:
+        raise SafedistError(
+            f"data.root: {inventory.root} has COCO files only for {val[0]} and {unused[0]}, which are held out. "
+            f"Add the training file, or name one with {rule.keys[0]}."
+        )
+    if not rule.val and val and "test" in kinds_in(val[0]) and not mentions(by_name[val[0]], b'"category_id"'):
+        unused, val = unused + val, []
+    inventory.notes.leave_out("COCO files of other splits", [name for name in likely if name not in train + val])
+    train_file = _only([by_name[name] for name in train], rule.keys[0])
+    return train_file, _only([by_name[name] for name in val], rule.keys[1]) if val and rule.validates else None
 
 
-def _describe(inventory: Inventory, path: Path) -> str:
-    return path.relative_to(inventory.root).as_posix()
+def mentions(path: Path, text: bytes) -> bool:
+    return text in path.read_bytes()
+
+
+def _split_one_file(reading: Reading, records: list[Record], names: list[str]) -> tuple[list[Record], list[Record]]:
+    """By the lists or folders of its images, as for the other formats."""
+    inventory, by_image = reading.inventory, defaultdict(list)
+    for record in records:
+        by_image[record.image].append(record)
+    train, val = split_images(inventory, lambda: list(by_image), reading.rule, class_names=names)
+    if not inventory.notes.held_out:
+        inventory.notes.changed.append(f"the images of the one COCO file are now split by {inventory.notes.split}")
+    inventory.notes.leave_out(
+        "listed images that the COCO file lacks", [one for one in train + val if one not in by_image], warn=True
+    )
+    return [one for image in train for one in by_image[image]], [one for image in val for one in by_image[image]]
 
 
 def _only(files: list[Path], key: str) -> Path:
     if len(files) > 1:
-        raise SafedistError(
-            f"{files[0]} and {files[1]} could both hold the boxes. Name one, as in data.{key}={files[0].stem}."
-        )
+        name = files[0].stem if files[0].stem != files[1].stem else files[0].parent.name
+        raise SafedistError(f"{files[0]} and {files[1]} could both hold the labels. Name one, as in {key}={name}.")
     return files[0]
 
 
-def _read(path: Path, inventory: Inventory, category_ids: dict[str, int], dropped: list[str]) -> list[Record]:
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SafedistError(f"cannot read {path} as JSON: {error}. Correct it, or export it again.") from None
+def _read(path: Path, reading: Reading, category_ids: dict[str, int]) -> list[Record]:
+    inventory, content = reading.inventory, read_json(path)
     labels = _labels(_entries(content, "categories", ("id", "name"), path), category_ids, path)
     images = _entries(content, "images", ("id", "file_name"), path)
     boxes: dict[int | str, list[Box]] = {_id(image["id"]): [] for image in images}
     _refuse_repeated_ids(images, "images", path)
 
-    for index, item in enumerate(_entries(content, "annotations", ("image_id", "category_id", "bbox"), path)):
+    shape = "segmentation" if reading.outlines else "bbox"
+    for index, item in enumerate(_entries(content, "annotations", ("image_id", "category_id", shape), path)):
         place = f"{path}, annotation {item.get('id', f'at index {index}')}"
         for key, known in (("image_id", boxes), ("category_id", labels)):
             if _id(item[key]) not in known:
                 raise SafedistError(f"{place}: the file does not list the {key} {item[key]}. Add it, or remove this.")
-        if not isinstance(item["bbox"], list) or len(item["bbox"]) != 4:
-            raise SafedistError(f"{place}: bbox is {item['bbox']!r}. Write [x, y, width, height], or remove this.")
-        x, y, width, height = numbers(item["bbox"], place, "bbox")
         crowd = item.get("iscrowd") in (1, "1", "true")
-        boxes[_id(item["image_id"])].append(
-            Box((x, y, x + width, y + height), labels[_id(item["category_id"])], place, crowd)
-        )
+        corners, outline = (_EVERYWHERE, item[shape]) if reading.outlines else (_corners(item[shape], place), None)
+        boxes[_id(item["image_id"])].append(Box(corners, labels[_id(item["category_id"])], place, crowd, outline))
 
     records = []
     # pycocotools settles equal scores by image id.
     for image in sorted(images, key=lambda image: _order(image["id"])):
         place = f"{path}, image {image['id']}"
-        file = inventory.image(str(image["file_name"]), _describe(inventory, path), place)
+        file = inventory.image(str(image["file_name"]), inventory.name_of(path), place)
         size = checked_size(file, image.get("width"), image.get("height"), place)
-        records.append(make_record(file, size, boxes[_id(image["id"])], dropped))
+        records.append(reading.record(file, size, boxes[_id(image["id"])]))
     return records
+
+
+def _corners(bbox: Any, place: str) -> tuple[float, ...]:
+    if not isinstance(bbox, list) or len(bbox) != 4:
+        raise SafedistError(f"{place}: bbox is {bbox!r}. Write [x, y, width, height], or remove this.")
+    x, y, width, height = numbers(bbox, place, "bbox")
+    return x, y, x + width, y + height
 
 
 def _entries(content: Any, key: str, fields: tuple[str, ...], path: Path) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -12,13 +13,17 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from safedist.tasks._files import data_root
+from safedist.tasks._folders.class_tables import AUTO
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.notes import Notes
+from safedist.tasks._folders.splits import SplitRule
+from safedist.tasks._folders.summarised import Summarised
 from safedist.tasks._images import read_rgb
 from safedist.tasks._loaders import shuffled_loader, validation_loader
 from safedist.tasks.detection.canvas import Placement
-from safedist.tasks.detection.inventory import Inventory
-from safedist.tasks.detection.layouts import Layout, read_splits
-from safedist.tasks.detection.records import Record, Splits
-from safedist.tasks.detection.splitting import SplitRule
+from safedist.tasks.detection.layouts import Layout, photographs, read_splits
+from safedist.tasks.detection.predict import draw_labels
+from safedist.tasks.detection.records import Reading, Record, Splits
 
 Side = Annotated[int, Field(ge=64)]
 _SAMPLES = 4
@@ -56,11 +61,12 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     return batch | {"images": torch.stack(batch["images"])}
 
 
-class DetectionData:
-    """A data set in the COCO, Pascal VOC or YOLO layout.
+class DetectionData(Summarised):
+    """Images with boxes from COCO, Pascal VOC, YOLO, CVAT, LabelMe or CSV files.
 
     `train_split` and `val_split` name lists, folders or JSON files that do not have the usual names. `val_share` and
-    `split_seed` split a set that brings no split; without a seed, the last images by name are held out.
+    `split_seed` split a set that brings no split; without a seed, the last images by name are held out. `columns` names
+    the columns of rows that have no header, and `image_files` picks the images by a folder or a pattern.
     """
 
     def __init__(
@@ -78,8 +84,28 @@ class DetectionData:
         batch_size: PositiveInt = 4,
         val_batch_size: PositiveInt = 8,
         workers: NonNegativeInt = 0,
+        class_file: str | None = AUTO,
+        columns: list[str] | None = None,
+        image_files: str | None = None,
     ) -> None:
-        splits, dataset = self._read(data_root(root), layout, SplitRule(train_split, val_split, val_share, split_seed))
+        inventory, rule = Inventory(data_root(root)), SplitRule(train_split, val_split, val_share, split_seed)
+        inventory.keep(photographs(inventory, image_files))
+        splits = read_splits(Reading(inventory, rule, class_file, columns), layout)
+        self._load(splits, inventory.notes, LabelledImages, size, zoom, flip, batch_size, val_batch_size, workers)
+
+    def _load(
+        self,
+        splits: Splits,
+        notes: Notes,
+        dataset: Callable[..., LabelledImages],
+        size: tuple[int, int],
+        zoom: tuple[float, float],
+        flip: float,
+        batch_size: int,
+        val_batch_size: int,
+        workers: int,
+    ) -> None:
+        self._splits, self._notes = splits, notes
         self.class_names, self.category_ids = splits.class_names, splits.category_ids
         self.num_classes = len(self.class_names)
         self.samples = [record.image for record in splits.val[:: max(len(splits.val) // _SAMPLES, 1)][:_SAMPLES]]
@@ -92,5 +118,16 @@ class DetectionData:
         self.train_loader = shuffled_loader(train, batch_size, workers, collate_fn=collate)
         self.val_loader = validation_loader(val, val_batch_size, workers, collate_fn=collate)
 
-    def _read(self, root: Path, layout: Layout, rule: SplitRule) -> tuple[Splits, Callable[..., LabelledImages]]:
-        return read_splits(Inventory(root), layout, rule), LabelledImages
+    def data_summary(self, full: bool) -> dict[str, Any]:
+        train, val = self._splits.train, self._splits.val
+        boxes = np.concatenate([record.boxes[~record.crowds] for record in train + val])
+        facts = {"classes": self.class_names, "objects": len(boxes), "mean_box": boxes.mean(axis=0).round(1).tolist()}
+        if crowds := sum(int(record.crowds.sum()) for record in train + val):
+            facts["crowds"] = crowds
+        return self._notes.summary([record.image for record in train], [record.image for record in val], **facts)
+
+    def _samples_by_split(self) -> dict[str, list[Any]]:
+        return {"train": self._splits.train, "val": self._splits.val}
+
+    def _draw(self, sample: Record) -> tuple[Path, Image.Image]:
+        return sample.image, draw_labels(read_rgb(sample.image), sample, self.class_names)

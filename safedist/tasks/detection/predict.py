@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from safedist.tasks._files import output_stems
 from safedist.tasks._palette import class_colour
 from safedist.tasks.detection.heads import Boxes
+from safedist.tasks.detection.records import Record
 
 
 def write_predictions(
@@ -35,21 +36,28 @@ def write_predictions(
             }
             for (left, top, right, bottom), label, score in rows
         ]
-        confident = [row for row in rows if row[2] >= draw_threshold]
-        _draw(picture, confident, class_names).save(out / f"{stem}-boxes.jpg", quality=92)
+        # The surest are drawn last, on top.
+        confident = sorted((row for row in rows if row[2] >= draw_threshold), key=lambda row: row[2])
+        captioned = [(box, label, f"{class_names[label]} {score:.2f}") for box, label, score in confident]
+        _draw(picture, captioned).save(out / f"{stem}-boxes.jpg", quality=92)
     (out / "detections.json").write_text(json.dumps(results), encoding="utf-8")
 
 
-def _draw(image: Image.Image, rows: list[tuple[list[float], int, float]], class_names: Sequence[str]) -> Image.Image:
+def draw_labels(image: Image.Image, record: Record, class_names: Sequence[str]) -> Image.Image:
+    rows = zip(record.boxes.tolist(), record.labels.tolist(), record.crowds, strict=True)
+    return _draw(image, [(box, label, class_names[label] + " (crowd)" * int(crowd)) for box, label, crowd in rows])
+
+
+def _draw(image: Image.Image, rows: list[tuple[list[float], int, str]]) -> Image.Image:
     picture = image.copy()
     pen = ImageDraw.Draw(picture)
     text_size = max(max(picture.size) // 50, 10)
     font = ImageFont.load_default(text_size)
     for box, label, _ in rows:
         pen.rectangle(box, outline=class_colour(label), width=max(text_size // 6, 1))
-    # Captions go over all the boxes, and the surest on top.
-    for box, label, score in sorted(rows, key=lambda row: row[2]):
-        caption, colour = f"{class_names[label]} {score:.2f}", class_colour(label)
+    # Captions go over all the boxes.
+    for box, label, caption in rows:
+        colour = class_colour(label)
         width, height = pen.textlength(caption, font) + 4, text_size + 3
         left, top = max(min(box[0], picture.width - width), 0), max(box[1] - height, 0)
         pen.rectangle((left, top, left + width, top + height), fill=colour)

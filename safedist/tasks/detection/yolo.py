@@ -2,96 +2,80 @@
 
 import re
 from collections import Counter
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import yaml
-
 from safedist import SafedistError
-from safedist.tasks._files import read_lines, read_text
+from safedist.tasks._files import read_lines
+from safedist.tasks._folders.class_tables import AUTO, class_name, find_class_table
+from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._images import image_size
-from safedist.tasks.detection.inventory import Inventory
-from safedist.tasks.detection.records import Box, Record, Splits, class_name, make_record, numbers
-from safedist.tasks.detection.splitting import SplitRule, split_images
+from safedist.tasks._warnings import warn
+from safedist.tasks.detection.records import Box, Reading, Record, Splits, around, numbers
+from safedist.tasks.detection.yolo_settings import find_settings, own_split
 
 _ROW = "`class x_centre y_centre width height`"
 _MAX_CLASSES = 100_000
+_OTHER_COLUMNS = "If the files are in pixels, name their columns, as in data.columns=[class,xmin,ymin,xmax,ymax]."
+
+
+def looks_like_labels(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(rb"\W*\d+(\s+[\d.eE+-]*\.[\d.eE+-]*){4}", file.read(200)))
 
 
 def label_files(inventory: Inventory) -> list[Path]:
     """Text files named after an image, and those that look like labels, whose image must then be missing."""
-
-    def looks_like_labels(path: Path) -> bool:
-        with path.open("rb") as file:
-            return bool(re.match(rb"\W*\d+(\s+[\d.eE+-]*\.[\d.eE+-]*){4}", file.read(200)))
-
     return [path for path in inventory.files(".txt") if inventory.has_stem(path.stem) or looks_like_labels(path)]
 
 
-def read_yolo(inventory: Inventory, rule: SplitRule, dropped: list[str]) -> Splits:
-    labels = inventory.pair((path, path.stem) for path in label_files(inventory))
-    settings = _settings(inventory)
-    names = [class_name(name) or str(label) for label, name in enumerate(_names(inventory, settings))]
+def read_yolo(reading: Reading, files: list[Path]) -> Splits:
+    inventory = reading.inventory
+    labels = inventory.pair((path, path.stem) for path in files)
+    settings_file, settings = find_settings(inventory)
+    names = [class_name(name) or str(label) for label, name in enumerate(_names(reading, settings))]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise SafedistError(
             f"the class list of {inventory.root} has {repeated[0]!r} twice. Give each class its own name."
         )
+    rows = _Rows(names, "kpt_shape" in settings, reading.outlines)
 
     def record(image: Path) -> Record:
         size, path = image_size(image), labels.get(image)
         lines = [(number, line) for number, line in (read_lines(path) if path else []) if not line.startswith("#")]
-        boxes = [_box(line, size, names, f"{path}, line {number}") for number, line in lines]
-        return make_record(image, size, boxes, dropped)
+        return reading.record(image, size, [rows.box(line, size, f"{path}, line {number}") for number, line in lines])
 
-    rule = replace(
-        rule, train=rule.train or _split_name(settings, "train"), val=rule.val or _split_name(settings, "val")
-    )
-    train, val = (list(map(record, images)) for images in split_images(inventory, labels, rule))
+    own = own_split(reading, settings_file, settings, {image.parent for image in labels}) if settings_file else None
+    images = own or reading.split(labels, names)
+    train, val = (list(map(record, side)) for side in images)
+    if rows.has_points:
+        inventory.notes.changed.append("key points are now passed over, and no longer taken for a polygon")
+    elif len(rows.could_be_points) > 10 and all(rows.could_be_points):
+        warn(
+            f"the labels under {inventory.root} are read as polygons, but each could be a box with key points inside. "
+            "If they are, add `kpt_shape` to the set's YAML file."
+        )
     if not names:
         last = max((int(label) for item in train + val for label in item.labels), default=-1)
         names = [str(label) for label in range(last + 1)]
     return Splits(train, val, names, list(range(len(names))))
 
 
-def _settings(inventory: Inventory) -> dict[str, Any]:
-    """What the data set's own YAML file says, if it has one."""
-    for path in inventory.files(".yaml", ".yml"):
-        if path.parent == inventory.root and "names" in (text := read_text(path)):
-            try:
-                # Only strings: a class may be called `no` or `007`.
-                settings = yaml.load(text, yaml.BaseLoader)
-            except (yaml.YAMLError, RecursionError) as error:
-                raise SafedistError(f"cannot read {path} as YAML. Correct it:\n{error}") from None
-            if isinstance(settings, dict) and isinstance(names := settings.get("names"), list | dict):
-                if not all(isinstance(name, str) for name in (names.values() if isinstance(names, dict) else names)):
-                    raise SafedistError(f"{path}: a class is not a plain name. Write `names: [cat, dog]`.")
-                return settings
-    return {}
-
-
-def _split_name(settings: dict[str, Any], key: str) -> str | None:
-    """The list or folder that the YAML file gives a split, unless it has the usual name or is the only one."""
-    entry = settings.get(key)
-    if not isinstance(entry, str) or settings.get("train") == settings.get("val"):
-        return None
-    parts = [part for part in PurePosixPath(entry.replace("\\", "/")).parts if part not in ("..", "images")]
-    name = parts[-1].removesuffix(".txt") if parts else None
-    return None if name in ("train", "val", "valid") else name
-
-
-def _names(inventory: Inventory, settings: dict[str, Any]) -> list[str]:
-    names = settings.get("names")
+def _names(reading: Reading, settings: dict[str, Any]) -> list[str]:
+    inventory = reading.inventory
+    names = settings.get("names") if reading.class_file == AUTO else None
     if isinstance(names, list):
         return names
     if names is None:
-        files = [path for path in inventory.files(".txt") if path.stem.lower() in ("classes", "labels")]
-        files = sorted(files + inventory.files(".names"), key=lambda path: len(path.parts))
-        lines = [line for _, line in read_lines(files[0])] if files else []
-        numbered = [re.fullmatch(r"(\d+)[\s:,]+(.+)", line) for line in lines]
-        names = {match[1]: match[2] for match in numbered if match}
-        if len(names) < len(lines) or "0" not in names:
-            return lines
+        table = find_class_table(inventory, reading.class_file)
+        # A table of colours was made for masks, where the background is a class.
+        rows = (
+            [row for row in table.rows if not (row.is_ignored or (row.is_background and row.colour))] if table else []
+        )
+        if all(row.value != 0 for row in rows):
+            return [row.name for row in rows]
+        names = {str(row.value): row.name for row in rows}
     for number in names:
         if not re.fullmatch(r"\d{1,9}", number) or int(number) >= _MAX_CLASSES:
             raise SafedistError(
@@ -101,23 +85,39 @@ def _names(inventory: Inventory, settings: dict[str, Any]) -> list[str]:
     return [by_number.get(number, str(number)) for number in range(max(by_number, default=-1) + 1)]
 
 
-def _box(line: str, size: tuple[int, int], names: list[str], place: str) -> Box:
-    fields = [field.rstrip(",") for field in line.split()]
-    label, *shares = numbers(fields if len(fields) > 1 else line.split(","), place, _ROW)
-    if len(shares) == 4:
-        x, y, width, height = shares
+@dataclass
+class _Rows:
+    """Reads lines of labels. A box with key points after it looks much like a polygon."""
+
+    names: list[str]
+    has_points: bool
+    outlines: bool
+    could_be_points: list[bool] = field(default_factory=list)
+
+    def box(self, line: str, size: tuple[int, int], place: str) -> Box:
+        fields = [one.rstrip(",") for one in line.split()]
+        if re.match(r"[^\W\d]", line):
+            raise SafedistError(f"{place}: expected numbers for {_ROW}, but found {line!r}. {_OTHER_COLUMNS}")
+        label, *shares = numbers(fields if len(fields) > 1 else line.split(","), place, _ROW)
+        # The third number of a key point says whether it is in view, and no share of the image is 2.
+        flags = shares[6::3] if len(shares) % 3 == 1 else []
+        if (self.has_points or (2 in flags and set(flags) <= {0, 1, 2})) and len(shares) > 4:
+            shares = shares[:4]
+        # Tools round a little past the edge; pixels are far past it.
+        if max(shares, default=0) > 1.5:
+            raise SafedistError(f"{place}: {max(shares):g} is not a share of the image, as in {_ROW}. {_OTHER_COLUMNS}")
+        if len(shares) != 4 and (len(shares) < 6 or len(shares) % 2):
+            raise SafedistError(f"{place} has {len(shares) + 1} numbers. Write {_ROW}, or a class and a polygon.")
+        count = len(self.names) or _MAX_CLASSES
+        if not label.is_integer() or not 0 <= label < count:
+            raise SafedistError(
+                f"{place}: the class {label:g} is not a whole number from 0 to {count - 1}. "
+                "Correct it, or add its name to classes.txt or data.yaml."
+            )
+        x, y, width, height = shares[:4]
         corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-    elif len(shares) >= 6 and len(shares) % 2 == 0:
-        corners = [min(shares[::2]), min(shares[1::2]), max(shares[::2]), max(shares[1::2])]
-    else:
-        raise SafedistError(f"{place} has {len(shares) + 1} numbers. Write {_ROW}, or a class and a polygon.")
-    # Tools round a little past the edge; pixels are far past it.
-    if max(shares) > 1.5:
-        raise SafedistError(f"{place}: {max(shares):g} is not a share of the image. Divide pixels by the image's size.")
-    count = len(names) or _MAX_CLASSES
-    if not label.is_integer() or not 0 <= label < count:
-        raise SafedistError(
-            f"{place}: the class {label:g} is not a whole number from 0 to {count - 1}. "
-            "Correct it, or add its name to classes.txt or data.yaml."
-        )
-    return Box([corner * side for corner, side in zip(corners, size * 2, strict=True)], int(label), place)
+        self.could_be_points.append(len(shares) > 4 and around(corners + shares[4:]) == corners)
+        points = [share * size[index % 2] for index, share in enumerate(shares if len(shares) > 4 else corners)]
+        if len(shares) == 4:
+            return Box(points, int(label), place)
+        return Box(around(points), int(label), place, outline=[points] if self.outlines else None)

@@ -1,22 +1,29 @@
 """The loaders of a data set of infrared and visible pairs with boxes."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 from PIL import Image
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-from safedist.tasks._files import list_files
+from safedist.tasks._files import data_root
+from safedist.tasks._folders.class_tables import AUTO
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.names import shared_start
+from safedist.tasks._folders.pairing import Sides, describe_pairing
+from safedist.tasks._folders.splits import SplitRule
+from safedist.tasks._images import has_deep_pixels, side_by_side
 from safedist.tasks.detection.canvas import Placement
-from safedist.tasks.detection.data import DetectionData, LabelledImages
-from safedist.tasks.detection.inventory import Inventory
-from safedist.tasks.detection.layouts import Layout, read_splits
-from safedist.tasks.detection.records import Record, Splits
-from safedist.tasks.detection.splitting import SplitRule
-from safedist.tasks.fusion.pairs import find_pairs, with_infrared
+from safedist.tasks.detection.data import DetectionData, LabelledImages, Side
+from safedist.tasks.detection.layouts import Layout, read_splits, require_labels
+from safedist.tasks.detection.predict import draw_labels
+from safedist.tasks.detection.records import Reading, Record, Splits
+from safedist.tasks.fusion.pairs import CAMERAS, check_aligned, pair_cameras, read_infrared, with_infrared
 
 
 class _LabelledPairs(LabelledImages):
@@ -30,9 +37,71 @@ class _LabelledPairs(LabelledImages):
 
 
 class FusionData(DetectionData):
-    """Folders of visible and infrared images, with labels in any detection layout. Infrared is a fourth channel."""
+    """Visible and infrared images, with labels in any detection layout. Infrared is a fourth channel.
 
-    def _read(self, root: Path, layout: Layout, rule: SplitRule) -> tuple[Splits, Callable[..., LabelledImages]]:
-        root = root.absolute()
-        pairs = find_pairs(list_files(root, recursive=True), f"data.root {root}")
-        return read_splits(Inventory(root, pairs.__contains__), layout, rule), partial(_LabelledPairs, pairs)
+    The arguments are those of `DetectionData`, and `infrared_files`: a folder or a pattern, as `image_files` is.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        layout: Layout = "auto",
+        train_split: str | None = None,
+        val_split: str | None = None,
+        val_share: float = 0.2,
+        split_seed: int | None = 0,
+        size: tuple[Side, Side] = (256, 320),
+        zoom: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0),
+        flip: Annotated[float, Field(ge=0, le=1)] = 0.5,
+        batch_size: PositiveInt = 4,
+        val_batch_size: PositiveInt = 8,
+        workers: NonNegativeInt = 0,
+        class_file: str | None = AUTO,
+        columns: list[str] | None = None,
+        image_files: str | None = None,
+        infrared_files: str | None = None,
+    ) -> None:
+        inventory, sides = (
+            Inventory(data_root(root).absolute()),
+            replace(CAMERAS, patterns=(image_files, infrared_files)),
+        )
+        rule = SplitRule(train_split, val_split, val_share, split_seed)
+        splits = self._read(Reading(inventory, rule, class_file, columns), layout, sides)
+        dataset = partial(_LabelledPairs, self._infrared)
+        self._load(splits, inventory.notes, dataset, size, zoom, flip, batch_size, val_batch_size, workers)
+
+    def _read(self, reading: Reading, layout: str, sides: Sides) -> Splits:
+        inventory = reading.inventory
+        require_labels(reading, layout)
+        pairing = pair_cameras(inventory, sides, f"data.root {inventory.root}")
+        self._infrared = pairs = pairing.pairs
+
+        def other_stems(visible: Path) -> list[str]:
+            """Labels and lists may be named after either image, or after what the two names share."""
+            shared = shared_start([visible.stem, pairs[visible].stem])
+            return [
+                pairs[visible].stem,
+                *([shared[:-1]] if shared.endswith(("_", "-", ".", " ")) and not pairing.by_time else []),
+            ]
+
+        inventory.keep(list(pairs), other_stems)
+        splits = read_splits(reading, layout)
+        check_aligned({record.image: pairs[record.image] for record in splits.train + splits.val})
+        inventory.notes.layout = f"{describe_pairing(inventory, pairing, sides)}; {inventory.notes.layout}"
+        if has_deep_pixels(pairs[splits.train[0].image]):
+            inventory.notes.changed.append("16-bit infrared images with a narrow range are now stretched to 0-255")
+        return splits
+
+    def data_summary(self, full: bool) -> dict[str, Any]:
+        summary = super().data_summary(full)
+        if full:
+            records = self._splits.train + self._splits.val
+            summary["infrared_spread"] = min(
+                int(np.ptp(np.asarray(read_infrared(self._infrared[one.image])))) for one in records
+            )
+        return summary
+
+    def _draw(self, sample: Record) -> tuple[Path, Image.Image]:
+        infrared = draw_labels(read_infrared(self._infrared[sample.image]).convert("RGB"), sample, self.class_names)
+        return sample.image, side_by_side(super()._draw(sample)[1], infrared)

@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch.utils.data import Dataset
 from torchvision.transforms import InterpolationMode, v2
 
 from safedist import SafedistError
 from safedist.tasks._files import data_root
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.notes import spread
+from safedist.tasks._folders.summarised import Summarised
 from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD, read_rgb
 from safedist.tasks._loaders import training_loader, validation_loader
-from safedist.tasks.reid.layouts import Shot, Splits, read_splits
+from safedist.tasks.reid.layouts import Shot, Splits, by_identity, read_splits
+from safedist.tasks.reid.pictures import draw_row
 from safedist.tasks.reid.sampler import IdentityBatches
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -48,11 +53,12 @@ class Shots(Dataset[dict[str, Any]]):
         return {"image": image, "identity": identity, "camera": camera, "is_query": index < self.num_queries}
 
 
-class ReidData:
-    """A data set in the layout of Market-1501, VeRi or MSMT17, or with a folder for each identity.
+class ReidData(Summarised):
+    """Images whose identities are in their names, their folders or lists.
 
-    `flip`, `erase` and `auto_augment` are probabilities. `val_share` and `split_seed` split a set that has a folder for
-    each identity; the other layouts bring their own split.
+    `flip`, `erase` and `auto_augment` are probabilities. `val_share` and `split_seed` split a set that brings no split.
+    The three `*_split` name folders or lists that do not have the usual names, and `name_pattern` is a regular
+    expression for the path, with the group `identity` and perhaps `camera`.
     """
 
     def __init__(
@@ -69,6 +75,10 @@ class ReidData:
         auto_augment: Share = 0.0,
         val_share: Share = 0.5,
         split_seed: int = 0,
+        train_split: str | None = None,
+        query_split: str | None = None,
+        gallery_split: str | None = None,
+        name_pattern: str | None = None,
     ) -> None:
         if images_per_identity < 2 or batch_size % images_per_identity or batch_size < 2 * images_per_identity:
             raise SafedistError(
@@ -76,9 +86,10 @@ class ReidData:
                 "need two or more images of each of two or more identities. Make data.images_per_identity 2 or more, "
                 "and data.batch_size a multiple of it, at least twice as large."
             )
-        folder = data_root(root)
-        splits = read_splits(folder, val_share, split_seed)
-        _check_usable(splits, folder)
+        inventory = Inventory(data_root(root))
+        splits = read_splits(inventory, val_share, split_seed, (train_split, query_split, gallery_split), name_pattern)
+        _check_usable(splits, inventory.root)
+        self._splits, self._notes = splits, inventory.notes
 
         labels = {identity: label for label, identity in enumerate(sorted({shot.identity for shot in splits.train}))}
         train = [shot._replace(identity=labels[shot.identity]) for shot in splits.train]
@@ -98,6 +109,21 @@ class ReidData:
         self.train_loader = training_loader(Shots(train, augmented), workers, batch_sampler=batches)
         val_set = Shots(splits.query + splits.gallery, image_transform(size), len(splits.query))
         self.val_loader = validation_loader(val_set, val_batch_size, workers)
+
+    def data_summary(self, full: bool) -> dict[str, Any]:
+        train, query, gallery = ([shot.path for shot in part] for part in self._splits)
+        return self._notes.summary(train, query + gallery, identities=self.num_identities, queries=len(query))
+
+    def _samples_by_split(self) -> dict[str, list[Any]]:
+        return {"train": by_identity(self._splits.train), "val": by_identity(self._splits.query + self._splits.gallery)}
+
+    def _draw(self, sample: list[Shot]) -> tuple[Path, Image.Image]:
+        """Some images of one identity, with the queries framed in green."""
+        queries = set(self._splits.query)
+        tiles = [
+            (shot.path, f"camera {shot.camera}", "green" if shot in queries else "gray") for shot in spread(sample, 8)
+        ]
+        return sample[0].path, draw_row(tiles, read_rgb(sample[0].path).size[::-1])
 
 
 def _check_usable(splits: Splits, root: Path) -> None:

@@ -5,16 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
 from torch import Tensor
 
 from safedist.tasks._files import output_stems
-from safedist.tasks._images import read_rgb
 from safedist.tasks.reid.data import Shots
+from safedist.tasks.reid.pictures import draw_row
 from safedist.tasks.reid.similarity import similarity_rows
 
 MATCHES = 10
-_TILE_HEIGHT, _FRAME, _CAPTION = 128, 4, 16
 
 
 def write_matches(
@@ -40,24 +38,10 @@ def write_matches(
                 match = gallery[place]
                 table.writerow([query, rank, match, f"{similarity[place]:.6f}"])
                 tiles.append((match, f"{similarity[place]:.2f}", _colour(identity, identities.get(match.resolve()))))
-            _draw_row(tiles, size).save(out / f"{stem}-matches.jpg", quality=90)
+            draw_row(tiles, size).save(out / f"{stem}-matches.jpg", quality=90)
 
 
 def _colour(query_identity: int | None, match_identity: int | None) -> str:
     if query_identity is None:
         return "gray"
     return "green" if match_identity == query_identity else "red"
-
-
-def _draw_row(tiles: list[tuple[Path, str, str]], size: tuple[int, int]) -> Image.Image:
-    """Each image in a frame of its colour, above its caption."""
-    width = max(_TILE_HEIGHT * size[1] // size[0], 32)
-    pitch, bottom = width + 3 * _FRAME, _TILE_HEIGHT + 2 * _FRAME
-    picture = Image.new("RGB", (pitch * len(tiles) - _FRAME, bottom + _CAPTION), "white")
-    pen = ImageDraw.Draw(picture)
-    for column, (path, caption, colour) in enumerate(tiles):
-        left = column * pitch
-        pen.rectangle((left, 0, left + width + 2 * _FRAME - 1, bottom - 1), colour)
-        picture.paste(read_rgb(path).resize((width, _TILE_HEIGHT)), (left + _FRAME, _FRAME))
-        pen.text((left + _FRAME, bottom + 2), caption, "black")
-    return picture

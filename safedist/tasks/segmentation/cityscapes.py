@@ -6,7 +6,10 @@ from torchvision.datasets import Cityscapes
 
 from safedist import SafedistError
 from safedist.tasks._dense.pairs import Pair
+from safedist.tasks._dense.sources import TRAIN_LIST, Pairs
 from safedist.tasks._files import list_files
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.splits import SplitRule
 from safedist.tasks.segmentation.labels import IGNORED
 
 CLASS_NAMES = [label.name for label in Cityscapes.classes if not label.ignore_in_eval]
@@ -15,15 +18,25 @@ CLASS_OF_ID = {
 }
 
 
-def has_folders(root: Path) -> bool:
-    return (root / "leftImg8bit").is_dir()
+def read_folders(inventory: Inventory, rule: SplitRule) -> Pairs | None:
+    """None unless the set is Cityscapes as it unpacks, and has no list."""
+    folders = (f"{folder}/" for folder in dict.fromkeys(map(inventory.folder_of, inventory.pictures)))
+    tops = {folder.partition("leftImg8bit/")[0] for folder in folders if "/leftImg8bit/" in f"/{folder}"}
+    top = inventory.root / min(tops, default="")
+    if not tops or rule.train or (inventory.root / TRAIN_LIST).exists() or not (top / "gtFine").is_dir():
+        return None
+    inventory.notes.layout, inventory.notes.split = "Cityscapes", "train to train, val to validate"
+    pairs = Pairs(_read_split(top, "train"), _read_split(top, "val") if rule.validates else [])
+    used = {path for pair in pairs.train + pairs.val for path in pair}
+    inventory.notes.leave_out("other splits and maps", [path for path in inventory.pictures if path not in used])
+    return pairs
 
 
 def holds_ids(pair: Pair) -> bool:
     return pair.target.stem.endswith(("_gtFine_labelIds", "_gtCoarse_labelIds"))
 
 
-def read_split(root: Path, split: str) -> list[Pair]:
+def _read_split(root: Path, split: str) -> list[Pair]:
     folder = root / "leftImg8bit" / split
     pairs = []
     for image in list_files(folder, recursive=True) if folder.is_dir() else []:

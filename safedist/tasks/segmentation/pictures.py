@@ -11,5 +11,6 @@ def label_map(classes: np.ndarray) -> Image.Image:
 
 
 def overlay(image: Image.Image, classes: np.ndarray) -> Image.Image:
-    palette = np.array([class_colour(index) for index in range(classes.max() + 1)], np.uint8)
+    """Ignored pixels, which are -1, take the last colour: black."""
+    palette = np.array([*map(class_colour, range(classes.max() + 1)), (0, 0, 0)], np.uint8)
     return Image.blend(image, Image.fromarray(palette[classes]), 0.5)

@@ -1,0 +1,215 @@
+"""List files: finding those that name a split, cutting their lines, and finding the files that they name."""
+
+import csv
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, takewhile
+from pathlib import Path
+
+from safedist import SafedistError
+from safedist.tasks._files import ARRAY_SUFFIXES, IMAGE_SUFFIXES, listed_path, read_lines, read_text
+from safedist.tasks._folders.inventory import LIST_SUFFIXES, UNREAD_SUFFIXES, Inventory, stem_key
+from safedist.tasks._folders.names import HELD_OUT, is_split_word, kind_of, kinds_in, terms
+
+Lines = list[tuple[int, str]]
+QUERY_WORDS, GALLERY_WORDS = frozenset({"query", "queries", "probe", "probes"}), frozenset({"gallery"})
+_ENDINGS = "|".join(sorted(IMAGE_SUFFIXES.union(ARRAY_SUFFIXES, UNREAD_SUFFIXES, {".avif", ".jp2", ".tga"})))
+_PATH_END = re.compile(rf"""(?:{_ENDINGS.replace(".", r"[.]")})(?=["'\s,;]|$)""", re.IGNORECASE)
+_EDGES = " \t,;\"'"
+# Column names, such as `image,label`: a path would have a dot or a slash, and a row a number.
+_HEADER = re.compile(r"(?:[^\d./\\]|(?<=[A-Za-z_])\d(?!\d))+")
+_BOTH_SIDES = (b"train", b"vali?d?|eval|test|query|probe")
+_LOOK = 20
+_SPLIT_TABLE_WORDS = frozenset({"split", "splits", "partition", "partitions"})
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A list file, or the part of a table or JSON file that belongs to the split `name`."""
+
+    path: Path
+    name: str
+    part: tuple[tuple[int, str], ...] | None = None
+
+    @cached_property
+    def lines(self) -> Lines:
+        """Without comments and empty rows."""
+        lines = read_lines(self.path) if self.part is None else self.part
+        return [(number, line) for number, line in lines if line.strip(_EDGES) and not line.startswith("#")]
+
+    @cached_property
+    def first_lines(self) -> list[str]:
+        """A look that no encoding can fail, since a file of notes must not stop the run. Reading a real list can."""
+        if self.part is not None:
+            return [line for _, line in self.part[:_LOOK]]
+        with self.path.open(encoding="utf-8-sig", errors="ignore") as file:
+            lines = (line.replace("\0", "").strip() for line in file)
+            return list(islice((line for line in lines if line.strip(_EDGES) and line[0] != "#"), _LOOK))
+
+    def rows(self, is_entry: Callable[[str], bool] = lambda line: False) -> Lines:
+        """The lines below a title and the column names, if there are any."""
+        heading = takewhile(lambda row: is_header(row[1]) and not is_entry(row[1]), self.lines[:2])
+        return self.lines[len(list(heading)) :]
+
+
+def is_header(line: str) -> bool:
+    return bool(_HEADER.fullmatch(line))
+
+
+def cells(line: str, separator: str | None = None) -> list[str]:
+    separator = separator or separator_of(line)
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return [line]
+
+
+def separator_of(line: str) -> str:
+    return next((mark for mark in "\t;," if mark in line), " ")
+
+
+def cut_paths(line: str) -> tuple[list[str], str]:
+    """The paths on a line, and what follows them. A name may hold spaces and commas, so its extension ends it."""
+    paths, start = [], 0
+    for ending in _PATH_END.finditer(line):
+        paths.append(line[start : ending.end()].lstrip(_EDGES))
+        start = ending.end()
+    return paths, line[start:].strip(_EDGES)
+
+
+def path_readings(line: str) -> Iterator[list[str]]:
+    """The paths on a line: first as all the text up to each extension, then less the other columns before each."""
+    paths = cut_paths(line)[0]
+    yield paths
+    yield [re.split(r"[\t,;]", path)[-1].lstrip(_EDGES) for path in paths]
+    yield [path.split()[-1] for path in paths]
+
+
+def list_files_in(inventory: Inventory) -> list[Path]:
+    """Text files that are not the labels of one image."""
+    return [path for path in inventory.files(*LIST_SUFFIXES) if not inventory.has_stem(path.stem)]
+
+
+def find_listings(inventory: Inventory) -> list[Listing]:
+    """Every list file under its own name, and the splits inside tables and JSON files."""
+    listings = []
+    for path in list_files_in(inventory):
+        is_table = path.suffix.lower() in (".csv", ".tsv") or not _SPLIT_TABLE_WORDS.isdisjoint(terms(path.stem))
+        listings += (_parts_of_table(path) if is_table else []) or [Listing(path, path.stem)]
+    for path in inventory.files(".json"):
+        if not _SPLIT_TABLE_WORDS.isdisjoint(terms(path.stem)) and not inventory.has_stem(path.stem):
+            listings += _parts_of_json(path)
+    return listings
+
+
+def _names_a_split(cell: str) -> bool:
+    return is_split_word(cell.lower()) or cell.lower() in QUERY_WORDS | GALLERY_WORDS
+
+
+def _parts_of_table(path: Path) -> list[Listing]:
+    """The rows of each split, where one column holds the names of splits."""
+    # Any table may lie in the folder, and only one with such a column has to be readable.
+    content = path.read_bytes().replace(b"\0", b"")
+    if not all(re.search(rb"(?im)(^|[\s,;\"])(%b)\w{0,6}([\s,;\"]|$)" % word, content) for word in _BOTH_SIDES):
+        return []
+    lines = Listing(path, path.stem).lines
+    rows = [(number, line, cells(line)) for number, line in lines]
+    for column in range(len(rows[-1][2]) if rows else 0):
+        parts = defaultdict(list)
+        for number, line, row in rows:
+            if column < len(row) and _names_a_split(row[column]):
+                parts[row[column].lower()].append((number, line))
+        if "train" in map(kind_of, parts) and len(parts) > 1 and 2 * sum(map(len, parts.values())) > len(rows):
+            header = [(number, line) for number, line in lines[:2] if is_header(line) and not cut_paths(line)[0]][:1]
+            return [Listing(path, name, tuple(dict.fromkeys(header + part))) for name, part in parts.items()]
+    return []
+
+
+def _parts_of_json(path: Path) -> list[Listing]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError):
+        return []
+    return [
+        Listing(path, name, tuple(enumerate(map(str, entries), start=1)))
+        for name, entries in (content.items() if isinstance(content, dict) else ())
+        if kind_of(name) and isinstance(entries, list) and entries and isinstance(entries[0], str | int)
+    ]
+
+
+def named_listing(inventory: Inventory, listings: Sequence[Listing], name: str) -> list[Listing]:
+    """The lists that a setting names: by a path, or by a name with or without its extension."""
+    path = inventory.root / Path(name).expanduser()
+    if os.path.isfile(path):
+        return [Listing(path, path.stem)] if path.suffix.lower() != ".json" else []
+    wanted = "/" + name.replace("\\", "/").lower()
+
+    def spellings(listing: Listing) -> tuple[str, ...]:
+        whole = f"/{inventory.name_of(listing.path)}".lower()
+        return whole, whole.removesuffix(listing.path.suffix.lower()), f"/{listing.name.lower()}"
+
+    return [listing for listing in listings if any(spelling.endswith(wanted) for spelling in spellings(listing))]
+
+
+class Locator:
+    """Finds the files that one list names: from the given folders, or else from whichever folder the list starts at."""
+
+    def __init__(
+        self, inventory: Inventory, listing: Listing, starts: Sequence[Path], prefer: Callable[[str], bool] = bool
+    ) -> None:
+        self._inventory, self._listing, self.starts, self._prefer = inventory, listing, starts, prefer
+        self._folders: dict[str, tuple[str, Path]] = {}
+
+    def find(self, entry: str) -> Path | None:
+        written, _, name = entry.replace("\\", "/").rpartition("/")
+        if (known := self._folders.get(written)) and os.path.isfile(f"{known[0]}/{name}"):
+            return known[1] / name
+        path = next(filter(None, (listed_path(start, entry) for start in self.starts)), None) or self._search(entry)
+        if path:
+            self._folders[written] = str(path.parent), path.parent
+        return path
+
+    @cached_property
+    def _by_ending(self) -> dict[tuple[str, ...], list[Path]]:
+        files = defaultdict(list)
+        for path in self._inventory.pictures + self._inventory.files(*ARRAY_SUFFIXES, *UNREAD_SUFFIXES):
+            ending = tuple(map(stem_key, path.parts[-2:]))
+            for key in {ending, ending[-1:]}:
+                files[key].append(path)
+        return files
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        folders = set(map(self._inventory.folder_of, self._inventory.pictures))
+        return {stem_key(part) for folder in folders for part in folder.split("/")}
+
+    def _search(self, entry: str) -> Path | None:
+        parts = [stem_key(part) for part in entry.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+        # Leading folders that this set lacks are those of the list's maker, unless they name a split.
+        while len(parts) > 2 and parts[0] not in self._folder_names and not kind_of(parts[0]):
+            del parts[0]
+        ending = "/" + "/".join(parts)
+        found = [path for path in self._by_ending.get(tuple(parts[-2:]), []) if stem_key(f"/{path}").endswith(ending)]
+        kind, folder_of = kind_of(self._listing.name), self._inventory.folder_of
+        for suits in (self._prefer, lambda folder: kind in kinds_in(folder), lambda folder: not kinds_in(folder)):
+            found = [path for path in found if suits(folder_of(path))] or found
+        if len(found) > 1:
+            raise SafedistError(
+                f"{self._listing.path}: {entry} could be {found[0]} or {found[1]}. Write its path from data.root."
+            )
+        if found and kind == "train" and len(parts) < 3 and _is_held_out_only(folder_of(found[0]), self._inventory):
+            return None
+        return found[0] if found else None
+
+
+def _is_held_out_only(folder: str, inventory: Inventory) -> bool:
+    """So that test/1.jpg does not stand in for a missing train/1.jpg."""
+    kinds = kinds_in(folder)
+    if not kinds or not kinds.issubset(HELD_OUT):
+        return False
+    return any("train" in kinds_in(inventory.folder_of(path)) for path in inventory.pictures)

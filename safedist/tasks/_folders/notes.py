@@ -1,0 +1,57 @@
+"""What reading a folder found and left out, for `safedist data` and the start of a launch."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safedist.tasks._files import composed
+from safedist.tasks._warnings import warn_about
+
+_NAMED = 10
+
+
+@dataclass
+class Notes:
+    """`changed` holds what the first release read in another way, for those who resume a run that it began."""
+
+    root: Path
+    layout: str = ""
+    split: str = ""
+    held_out: bool = False
+    left_out: dict[str, list[object]] = field(default_factory=dict)
+    changed: list[str] = field(default_factory=list)
+
+    def leave_out(self, what: str, places: Iterable[object], *, warn: bool = False) -> None:
+        if found := list(places):
+            self.left_out.setdefault(what, []).extend(found)
+        if warn:
+            warn_about(f"{what} are left out ({len(found):,})", found)
+
+    def relative(self, place: object) -> str:
+        return str(place).removeprefix(f"{self.root}{os.sep}")
+
+    def summary(self, train: Sequence[Path], val: Sequence[Path], **facts: Any) -> dict[str, Any]:
+        left_out = {
+            what: {"count": len(places), "first": [self.relative(place) for place in places[:_NAMED]]}
+            for what, places in self.left_out.items()
+        }
+        head = {"layout": self.layout, "split": self.split, "train": len(train), "val": len(val)}
+        return head | facts | {"left_out": left_out, "order": self._digest(train) + self._digest(val)}
+
+    def _digest(self, images: Sequence[Path]) -> str:
+        """Of the names alone, so that it stays when the folder moves."""
+        names = "\n".join(composed(image.stem) for image in images)
+        return hashlib.sha256(os.fsencode(names)).hexdigest()[:8]
+
+
+def spread(items: Sequence[Any], most: int) -> list[Any]:
+    """At most so many items, from the first on at even steps."""
+    return list(items[:: -(-len(items) // most)]) if items else []
+
+
+def some(names: Iterable[object], most: int = 6) -> str:
+    distinct = list(dict.fromkeys(str(name) or "." for name in names))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most:,} more" if len(distinct) > most else "")

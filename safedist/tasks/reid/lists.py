@@ -1,0 +1,108 @@
+"""Reading a list of images with their identities, and perhaps their cameras."""
+
+import re
+
+from safedist import SafedistError
+from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.lists import (
+    Listing,
+    Locator,
+    cells,
+    cut_paths,
+    is_header,
+    path_readings,
+    separator_of,
+)
+from safedist.tasks._folders.names import terms
+from safedist.tasks._warnings import warn
+from safedist.tasks.reid.identities import Seen, agree, camera_of, clearly_named, plain
+from safedist.tasks.reid.roles import role_of
+
+_IDENTITY_COLUMNS = (
+    *("pid", "personid", "identity", "identityid", "vehicleid", "individualid", "itemid", "classid"),
+    *("person", "individual", "label", "class", "target", "id"),
+)
+_CAMERA_COLUMNS = ("camid", "cameraid", "camera", "cam", "cid")
+
+
+def lists_images(inventory: Inventory, listing: Listing) -> bool:
+    own = set(terms(listing.name))
+    is_named = any(role_of(listing.name)) or own & {"label", "labels", "list"} or listing.path.suffix.lower() != ".txt"
+    entries = (entry for line in listing.first_lines for entry in _entries(line))
+    return bool(is_named) and "submission" not in own and any(map(inventory.has_image, entries))
+
+
+def has_identities(listing: Listing) -> bool:
+    return len(cells(listing.lines[-1][1])) > 1
+
+
+def read_list(inventory: Inventory, listing: Listing) -> list[Seen]:
+    # Some lists start with their number of lines.
+    lines = [(number, line) for number, line in listing.lines if not line.isdecimal() or inventory.has_image(line)]
+    header: list[str] = []
+    while lines and is_header(lines[0][1]) and not inventory.has_image(_entries(lines[0][1])[0]):
+        header = ["".join(terms(name)) for name in _cells(lines.pop(0)[1])]
+    identity, camera = (
+        next((header.index(one) for one in names if one in header), None)
+        for names in (_IDENTITY_COLUMNS, _CAMERA_COLUMNS)
+    )
+    side = role_of(listing.name).side
+    locator = Locator(
+        inventory, listing, [listing.path.parent, inventory.root], lambda name: role_of(name).side == side
+    )
+    seen = []
+    for number, line in lines:
+        entries, where = _entries(line), f"{listing.path}, line {number}"
+        path = next(filter(None, map(locator.find, entries)), None)
+        path = path or inventory.image(next(filter(inventory.has_image, entries), entries[0]), listing.name, where)
+        row = dict(enumerate(_cells(line) if identity is not None else _after_the_image(line, entries[0])))
+        labels = (
+            row.get(column, "") if column is not None else ""
+            for column in ((0, 1) if identity is None else (identity, camera))
+        )
+        seen.append(Seen(path, *(plain(label) or None for label in labels)))
+    if not seen:
+        raise SafedistError(f"{listing.path} lists no images. Give an image and its identity on each line.")
+    blank = [number for (number, _), one in zip(lines, seen, strict=True) if not one.identity]
+    if 0 < len(blank) < len(seen):
+        raise SafedistError(f"{listing.path}, line {blank[0]} has no identity. Give it one, or remove it.")
+    return _with_cameras(inventory, listing, seen, are_named=identity is not None)
+
+
+def _entries(line: str) -> list[str]:
+    return [path for reading in path_readings(line) for path in reading[:1]] or cells(line)[:1]
+
+
+def _after_the_image(line: str, entry: str) -> list[str]:
+    paths, rest = cut_paths(line)
+    rest = rest if paths else line.partition(entry)[2].strip(' \t,;"')
+    return [label for label in _cells(rest) if label and not any(role_of(label))] if rest else []
+
+
+def _cells(line: str) -> list[str]:
+    return line.split() if separator_of(line) == " " else cells(line)
+
+
+def _with_cameras(inventory: Inventory, listing: Listing, seen: list[Seen], are_named: bool) -> list[Seen]:
+    """Columns without names are checked against the files' names and each other."""
+    identities, cameras = [one.identity for one in seen], [one.camera for one in seen]
+    named = clearly_named([one.path for one in seen])
+    if not are_named and named and identities[0] and not agree(named, identities):
+        warn(f"the second column of {listing.path} is not the identity that the files' names give, and is passed over.")
+        return [
+            Seen(one.path, identity, camera_of(inventory, one.path)) for one, identity in zip(seen, named, strict=True)
+        ]
+    if not are_named and not named and all(cameras) and len(set(cameras)) > max(len(set(identities)), 20):
+        raise SafedistError(
+            f"{listing.path} has more values in its third column than in its second, so they may not be an identity "
+            "and a camera. Add a first line that names the columns, such as `image camera identity`."
+        )
+    if all(cameras):
+        return seen
+    return [one._replace(camera=camera_of(inventory, one.path) or _third_number(one)) for one in seen]
+
+
+def _third_number(seen: Seen) -> str | None:
+    """The camera in a name of identity, shot, camera and time, such as `0002_000_05_0303morning_0015_0`."""
+    found = re.match(r"\d+_\d+_(\d{1,3})_\d{4}[a-z]", seen.path.name)
+    return plain(found[1]) if found else None

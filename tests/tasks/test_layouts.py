@@ -1,0 +1,125 @@
+"""Folders as people have them are read right, or refused with a cure that works."""
+
+import re
+import shutil
+
+import pytest
+
+from safedist import SafedistError
+from tests.tasks.layouts import LAYOUTS, write
+from tests.tasks.more_layouts import MORE
+from tests.tasks.truths import assert_true, read
+
+WRITERS = {f"{task}-{writer.__name__}": (task, writer) for task, writer in LAYOUTS}
+# Neither the reach of 8-bit depth nor the meaning of bare columns is in the files.
+UNTOLD = {
+    "depth-densedepth_csv": {"refuse": "data.depth_scale_8bit", "cure": {"depth_scale_8bit": 25.5}},
+    "detection-visdrone": {"refuse": "data.columns", "cure": {"columns": ["x", "y", "w", "h", "score", "class"]}},
+}
+
+
+def assert_read_right(name, task, root, truth):
+    truth = truth | UNTOLD.get(name, {})
+    message, cure = truth.pop("refuse", None), truth.pop("cure", {})
+    if message:
+        with pytest.raises(SafedistError, match=message):
+            read(task, root, truth)
+    if name == "detection-visdrone":
+        write(root / "classes.txt", (f"{number} {name}" for number, name in enumerate(truth["classes"], start=1)))
+    if cure or not message:
+        data, _ = read(task, root, truth, **cure)
+        assert_true(data.data_summary(full=True), truth)
+        for loader in (data.train_loader, data.val_loader):
+            assert loader.dataset[0]
+
+
+@pytest.mark.parametrize("name", WRITERS | MORE)
+def test_layout_gives_its_truth(tmp_path, name):
+    task, writer = (WRITERS | MORE)[name]
+    assert_read_right(name, task, tmp_path, writer(tmp_path))
+
+
+def as_from_an_archive(root):
+    """One level deeper, with a Mac's litter and a Windows editor's text."""
+    for path in [path for path in root.rglob("*") if path.is_file()]:
+        if path.suffix in (".txt", ".csv", ".yaml", ".xml"):
+            text = path.read_text().replace("\n", "\r\n")
+            path.write_bytes(("\ufeff" + (text if path.suffix == ".xml" else text.replace("/", "\\"))).encode())
+        for litter in (path.with_name(f"._{path.name}"), root.parent / "__MACOSX" / path.relative_to(root)):
+            write(litter, ["\0\5\26\7"])
+    write(root / "README.txt", ["Images for the train and test of 2024."])
+
+
+def in_capitals(root):
+    for path in sorted(root.rglob("*"), reverse=True):
+        if path.is_dir() or path.suffix != ".npy":
+            path.rename(path.with_name(path.name.upper() if path.is_dir() else path.stem + path.suffix.upper()))
+
+
+@pytest.mark.parametrize("change", [as_from_an_archive, in_capitals])
+@pytest.mark.parametrize("name", WRITERS)
+def test_untidy_copy_gives_the_same_truth(tmp_path, name, change):
+    task, writer = WRITERS[name]
+    truth = writer(tmp_path / "my test set")
+    change(tmp_path / "my test set")
+    assert_read_right(name, task, tmp_path, truth)
+
+
+def summary_and_warnings(name, root, **settings):
+    data, heard = read(WRITERS[name][0], root, **settings)
+    return data.data_summary(full=False), heard
+
+
+def test_files_without_a_partner_are_counted_and_named(tmp_path):
+    WRITERS["segmentation-images_and_masks"][1](tmp_path)
+    for name in ("images/003.jpg", "masks/005.png", "masks/006.png"):
+        (tmp_path / name).unlink()
+    summary, heard = summary_and_warnings("segmentation-images_and_masks", tmp_path)
+    assert summary["train"] + summary["val"] == 13
+    assert summary["left_out"] == {
+        "images without a mask": {"count": 2, "first": ["images/005.jpg", "images/006.jpg"]},
+        "masks without an image": {"count": 1, "first": ["masks/003.png"]},
+    }
+    assert len(heard) == 2
+
+
+def test_a_frame_never_takes_the_map_of_another_scene(tmp_path):
+    MORE["segmentation-scenes-number-alike"][1](tmp_path)
+    shutil.rmtree(tmp_path / "train/scene_1/rgb")
+    shutil.rmtree(tmp_path / "train/scene_2/semantic")
+    pairs = read("segmentation", tmp_path)[0].train_loader.dataset.pairs
+    assert [(image.parts[-3], mask.parts[-3]) for image, mask in pairs] == [(f"scene_{n}",) * 2 for n in (3, 4, 5)]
+
+
+def test_each_image_gets_the_map_that_is_nearest_in_time(tmp_path):
+    truth = WRITERS["depth-tum_rgbd"][1](tmp_path)
+    data, _ = read("depth", tmp_path, truth)
+    gaps = [float(target.stem) - float(image.stem) for image, target in data.train_loader.dataset.pairs]
+    assert gaps == pytest.approx([0.011] * 13, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "doubt"),
+    [
+        ("depth-tum_rgbd", {}, r"at data\.depth_scale=1000, .* to 20 m, and 5\d% of the readings lie outside"),
+        ("depth-newcrfs_kitti", {}, r"at data\.depth_scale=1000, .* 4\d% of the readings lie outside"),
+        ("depth-rgb_and_depth", {"depth_scale": 5000}, "to 0.8 m, and they fill little of the range"),
+    ],
+)
+def test_implausible_depths_are_doubted(tmp_path, name, settings, doubt):
+    WRITERS[name][1](tmp_path)
+    assert re.search(doubt, "\n".join(summary_and_warnings(name, tmp_path, **settings)[1]))
+
+
+@pytest.mark.parametrize(("stated", "warnings"), [(0.001, 0), (1000, 0), (0.00025, 1)])
+def test_a_cameras_own_scale_is_compared(tmp_path, stated, warnings):
+    WRITERS["depth-rgb_and_depth"][1](tmp_path)
+    write(tmp_path / "camera.json", [f'{{"depth_scale": {stated}}}'])
+    heard = summary_and_warnings("depth-rgb_and_depth", tmp_path)[1]
+    assert ["camera.json gives a depth scale" in warning for warning in heard] == [True] * warnings
+
+
+def test_a_link_to_a_folder_above_adds_nothing(tmp_path):
+    truth = WRITERS["detection-labelme"][1](tmp_path)
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert_read_right("", "detection", tmp_path, truth)
