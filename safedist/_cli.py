@@ -94,6 +94,17 @@ def launch(
 
 
 @app.command()
+def data(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw a few samples with their labels here.")] = None,
+) -> None:
+    """Show what is read from the data folder: its layout, splits and classes, and what is left out."""
+    launcher.launch(_job("describe_data", load_recipe(recipe, overrides or []), as_json, out))
+
+
+@app.command()
 def check(
     recipe: RecipeName,
     overrides: Overrides = None,

@@ -12,6 +12,7 @@ from typing import Any
 
 from safedist import _export
 from safedist._diagnosis import verify
+from safedist._recipe import data_summary
 from safedist._recipe.building import Builder, early_config
 from safedist._recipe.loading import Recipe
 from safedist._reporting.report import write_report
@@ -48,6 +49,7 @@ def _failure_shared(recipe: Recipe) -> Iterator[None]:
 
 def train(recipe: Recipe, resume: str | None) -> None:
     trainer, builder = _build(recipe)
+    _announce_data(trainer, builder.data, resume)
     # Only here: the allocator of a program that imports safedist is its own.
     if trainer.device.type == "cpu":
         keep_freed_memory()
@@ -55,6 +57,15 @@ def train(recipe: Recipe, resume: str | None) -> None:
     if trainer.rank == 0:
         _predict_samples(trainer, getattr(builder.data, "samples", None))
         print(json.dumps(strict(scores)), flush=True)
+
+
+def _announce_data(trainer: Any, data: Any, resume: str | None) -> None:
+    if trainer.rank == 0 and hasattr(data, "data_summary"):
+        summary = data_summary.summary_of(data, full=False)
+        notices.say(data_summary.short_form(summary))
+        trainer._recipe_text += data_summary.record_of(summary)
+        if source := trainer.config.output_dir if resume == "auto" else resume:
+            data_summary.tell_changes(data, Path(source).expanduser(), resuming=True)
 
 
 def _predict_samples(trainer: Any, samples: Any) -> None:
@@ -71,7 +82,8 @@ def _predict_samples(trainer: Any, samples: Any) -> None:
 
 def evaluate(recipe: Recipe, run: Path, checkpoint: str | None) -> None:
     with _stdout_reserved():
-        trainer, _ = _build(recipe)
+        trainer, builder = _build(recipe)
+        data_summary.tell_changes(builder.data, run, resuming=False)
         trainer._load_run(run, checkpoint)
         scores = trainer.evaluate()
     if trainer.rank == 0:
@@ -97,6 +109,16 @@ def check(recipe: Recipe, as_json: bool) -> None:
     print(json.dumps(report.as_dict()) if as_json else printable(str(report)))
     if report.findings:
         raise SystemExit(1)
+
+
+def describe_data(recipe: Recipe, as_json: bool, out: Path | None) -> None:
+    with _stdout_reserved():
+        data = Builder(recipe).data
+        summary = data_summary.summary_of(data, full=True)
+        drawn = data_summary.draw_samples(data, out) if out else []
+    print(json.dumps(summary) if as_json else printable(data_summary.long_form(summary)))
+    if out:
+        notices.say(f"Drew {len(drawn)} samples with their labels in {out}")
 
 
 def record(recipe: Recipe, folder: Path, steps: int) -> None:
