@@ -29,8 +29,7 @@ _HALF_PAGE, _WHOLE_PAGE = (550, 550), (1100, 550)
 
 def write_report(folder: Path) -> None:
     series = _read_series(folder / run_files.LOG)
-    scores = run_files.read_json(folder / run_files.SCORES, dict)
-    scores = {name: score if isinstance(score, int | float) else None for name, score in scores.items()}
+    scores = run_files.read_scores(folder / run_files.SCORES)
     if "data_wait" in series:
         series["data_wait"] = Series(series["data_wait"].steps, series["data_wait"].values * 100)
     validation = {name.removeprefix("val/"): own for name, own in series.items() if name.startswith("val/")}
@@ -40,14 +39,14 @@ def write_report(folder: Path) -> None:
     page = _template().render(
         name=folder.resolve().name,
         facts=_facts(series),
-        warnings=run_files.read_json(folder / run_files.WARNINGS, list),
+        warnings=run_files.read_warnings(folder / run_files.WARNINGS),
         score_groups=_grouped(dict(list(scores.items())[:_MOST_SCORES])),
         scores_left_out=max(len(scores) - _MOST_SCORES, 0),
         score_charts=_charts({name: own for name, own in validation.items() if len(own.steps) > 1}),
         training_charts=_charts(training),
         speed_charts=[draw(title, {title: series[name]}) for name, title in _SPEED.items() if name in series],
         skipped_chart=_skipped_chart(series.get("skipped")),
-        gradients=run_files.read_json(folder / run_files.GRADIENTS, dict),
+        gradients=run_files.read_gradients(folder / run_files.GRADIENTS),
         pictures=thumbnails(folder / run_files.SAMPLES),
     )
     write_whole(folder / run_files.REPORT, page)
@@ -71,7 +70,7 @@ def _read_series(path: Path) -> dict[str, Series]:
     for line, _ in run_files.read_log(path):
         step = line.pop("step")
         for name, value in line.items():
-            pairs[name].extend((step, value if isinstance(value, int | float) else np.nan))
+            pairs[name].extend((step, np.nan if value is None else value))
     return {name: Series(*np.array(numbers).reshape(-1, 2).T) for name, numbers in pairs.items()}
 
 

@@ -68,7 +68,7 @@ class Reporter:
             self._warnings.append(notices.unreported.popleft())
         if self._warnings:
             with self._writing(run_files.WARNINGS) as path:
-                everything = dict.fromkeys([*map(str, run_files.read_json(path, list)), *self._warnings])
+                everything = dict.fromkeys([*run_files.read_warnings(path), *self._warnings])
                 run_files.write_json(path, list(everything)[:_MOST_WARNINGS])
                 self._warnings.clear()
 

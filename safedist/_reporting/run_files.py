@@ -3,9 +3,12 @@
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from safedist._drafts import write_whole
 
@@ -15,19 +18,53 @@ GRADIENTS = "gradients.json"
 WARNINGS = "warnings.json"
 REPORT = "report.html"
 SAMPLES = "samples"
+_MOST_STEPS = 2**53
+
+
+class _GradientRow(BaseModel):
+    module: str
+    parameters: float
+    cells: list[str]
+
+
+class GradientTable(BaseModel):
+    terms: list[str] = []
+    rows: list[_GradientRow] = []
+    findings: list[str] = []
+    notes: list[str] = []
 
 
 def write_json(path: Path, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, kind: type) -> Any:
+def read_scores(path: Path) -> dict[str, float | None]:
+    return {name: _finite(score) for name, score in _read_json(path, dict).items()}
+
+
+def read_warnings(path: Path) -> list[str]:
+    return [warning for warning in _read_json(path, list) if isinstance(warning, str)]
+
+
+def read_gradients(path: Path) -> GradientTable:
+    try:
+        return GradientTable.model_validate(_read_json(path, dict))
+    except ValidationError:
+        return GradientTable()
+
+
+def _read_json(path: Path, kind: type) -> Any:
     """The file's dict or list, or an empty one if it is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
         return kind()
     return value if isinstance(value, kind) else kind()
+
+
+def _finite(value: Any) -> float | None:
+    """A value from a file, if it is a number that a float can hold."""
+    return value if type(value) in (int, float) and abs(value) <= sys.float_info.max else None
 
 
 def strict(values: Mapping[str, float]) -> dict[str, float | None]:
@@ -36,7 +73,7 @@ def strict(values: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def read_log(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line of the log, with the offset of its end."""
+    """Each whole line of the log, with the offset of its end. A value that is no number becomes None."""
     if not path.is_file():
         return
     offset = 0
@@ -45,10 +82,11 @@ def read_log(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
             offset += len(text)
             try:
                 line = json.loads(text)
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue
-            if text.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int):
-                yield line, offset
+            step = line.get("step") if text.endswith(b"\n") and isinstance(line, dict) else None
+            if type(step) is int and 0 <= step < _MOST_STEPS:
+                yield {name: _finite(value) for name, value in line.items()}, offset
 
 
 class StepLog:
