@@ -11,6 +11,7 @@ from safedist._checkpoint import format
 from safedist._checkpoint.contents import capture, restore, saveable_parts
 from safedist._checkpoint.folder import locked, prune, set_aside_after, tidy
 from safedist._checkpoint.format import Checkpoint
+from safedist._checkpoint.frozen import FrozenWeights, untrained_names
 from safedist._checkpoint.resuming import find_checkpoint
 from safedist._checkpoint.values import Staging
 from safedist._checkpoint.weights import split_state
@@ -26,7 +27,7 @@ from safedist.errors import SafedistError
 class Checkpointer:
     def __init__(self, state: RunState) -> None:
         self._state, self._run = state, Path(state.config.output_dir or "")
-        self._staging = Staging()
+        self._staging, self._frozen = Staging(), FrozenWeights(self._run / "checkpoints")
         self._pending: Future[str | None] | None = None
 
     @contextmanager
@@ -72,7 +73,8 @@ class Checkpointer:
                 self.report_failure(wait=True)
                 weights = self._staging.copy(live.weights, "weights", contiguous=True)
                 staged = live._replace(weights=weights, state=self._staging.copy(live.state, "state"))
-                self._pending = self._thread.submit(self._write, staged)
+                untrained = untrained_names(live.weights, self._state.optimizers.tensors())
+                self._pending = self._thread.submit(self._write, staged, untrained)
 
     def _rescue_weights(self, error: Exception) -> None:
         """State that cannot be saved must not cost what was learnt."""
@@ -101,9 +103,10 @@ class Checkpointer:
         with phase("writing a checkpoint"):
             return pending.result() if pending else None
 
-    def _write(self, checkpoint: Checkpoint) -> str | None:
+    def _write(self, checkpoint: Checkpoint, untrained: list[str]) -> str | None:
         try:
-            format.write(checkpoint, self._run / "checkpoints")
+            weights, frozen = self._frozen.split(checkpoint.weights, untrained)
+            format.write(checkpoint._replace(weights=weights), self._run / "checkpoints", frozen)
             prune(self._run, self._state.config.keep_checkpoints, self._state.config.monitor_mode)
         except (OSError, RuntimeError, SafetensorError) as error:
             # torch.save hides the OSError of a full disk behind an error of its own.

@@ -73,6 +73,17 @@ def prune(run: Path, keep: int, mode: str) -> None:
         if folder != best:
             # A kill halfway through deleting must not leave something that looks like a checkpoint.
             shutil.rmtree(folder.rename(folder.with_name(_DELETED + folder.name)), ignore_errors=True)
+    _prune_frozen(run / "checkpoints")
+
+
+def _prune_frozen(parent: Path) -> None:
+    """Checkpoints that were set aside, or that the user has renamed to keep them, need theirs too."""
+    if files := list(parent.glob(format.FROZEN.format("*"))):
+        # As text, so that a manifest which can still be mended keeps its file.
+        manifests = b"".join(path.read_bytes() for path in parent.rglob(format.MANIFEST) if path.is_file())
+        for file in files:
+            if os.fsencode(file.name) not in manifests:
+                file.unlink()
 
 
 @contextmanager

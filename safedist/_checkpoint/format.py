@@ -3,6 +3,9 @@
 manifest.json       the format, the step, the monitored score, and each file's size and SHA-256
 model.safetensors   the bare model's tensors
 state.pt            the run's other parts by name, in types that `torch.load(weights_only=True)` accepts
+
+Where much of the model is frozen, trained.safetensors takes the place of model.safetensors, and the manifest names a
+file beside the folder that holds the rest.
 """
 
 import hashlib
@@ -12,10 +15,10 @@ import pickle
 import re
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
-from pydantic import BaseModel, ConfigDict, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -26,8 +29,10 @@ from safedist.errors import SafedistError
 
 FORMAT = 2
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "state.pt", "manifest.json"
+TRAINED, FROZEN = "trained.safetensors", "frozen-{}.safetensors"
 REPLACED = ".replaced-"
 _COMPLEX = "safedist.complex"
+FileFacts = dict[str, int | str]
 
 
 class Checkpoint(NamedTuple):
@@ -45,7 +50,8 @@ class _Header(BaseModel):
 class Manifest(_Header):
     step: NonNegativeInt
     score: FiniteFloat | None
-    files: dict[str, dict[str, int | str]]
+    files: dict[str, FileFacts]
+    frozen: dict[Annotated[str, Field(pattern=r"^frozen-[0-9a-f]+\.safetensors$")], FileFacts] = {}
 
 
 class DamagedError(SafedistError):
@@ -66,17 +72,19 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
-def write(checkpoint: Checkpoint, parent: Path) -> None:
-    name = folder_name(checkpoint.step)
+def write(checkpoint: Checkpoint, parent: Path, frozen: dict[str, FileFacts]) -> None:
+    """`frozen` is the file that holds the weights which the checkpoint leaves out, if there are any."""
+    name, weights = folder_name(checkpoint.step), TRAINED if frozen else WEIGHTS
     draft, final, replaced = parent / f"{UNFINISHED}{name}", parent / name, parent / f"{REPLACED}{name}"
     try:
         draft.mkdir(parents=True)
-        _save_tensors(checkpoint.weights, draft / WEIGHTS)
+        _save_tensors(checkpoint.weights, draft / weights)
         # Through a Python file, a full disk is an OSError that says so.
         with (draft / STATE).open("wb") as file:
             torch.save(checkpoint.state, file)
-        files = {file: _describe(draft / file) for file in (WEIGHTS, STATE)}
+        files = {file: _describe(draft / file) for file in (weights, STATE)}
         manifest = {"format": FORMAT, "step": checkpoint.step, "score": checkpoint.score, "files": files}
+        manifest |= {"frozen": frozen} if frozen else {}
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         for path in (*draft.iterdir(), draft):
             _flush(path)
@@ -87,6 +95,22 @@ def write(checkpoint: Checkpoint, parent: Path) -> None:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_frozen(weights: dict[str, Tensor], parent: Path) -> dict[str, FileFacts]:
+    """The file is named by its content, so it never takes the place of one that an older checkpoint needs."""
+    draft = parent / f"{UNFINISHED}frozen"
+    try:
+        draft.mkdir(parents=True)
+        _save_tensors(weights, draft / WEIGHTS)
+        _flush(draft / WEIGHTS)
+        facts = _describe(draft / WEIGHTS)
+        name = FROZEN.format(facts["sha256"][:16])
+        (draft / WEIGHTS).replace(parent / name)
+        _flush(parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return {name: facts}
 
 
 def write_weights(weights: dict[str, Tensor], path: Path) -> None:
@@ -116,10 +140,11 @@ def read_manifest(folder: Path) -> Manifest:
 
 def read(folder: Path) -> Checkpoint:
     manifest = read_manifest(folder)
-    for file in dict.fromkeys([WEIGHTS, STATE, *manifest.files]):
-        is_inside = Path(file).name == file and os.path.isfile(folder / file)
-        if not is_inside or _describe(folder / file) != manifest.files.get(file):
+    own = TRAINED if manifest.frozen else WEIGHTS
+    for file in dict.fromkeys([own, STATE, *manifest.files]):
+        if Path(file).name != file or not is_as_written(folder / file, manifest.files.get(file)):
             raise DamagedError(f"{folder} is damaged: {file} is missing, truncated or changed.")
+    paths = [*(_find_frozen(folder, name, facts) for name, facts in manifest.frozen.items()), folder / own]
     try:
         state = torch.load(folder / STATE, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -127,7 +152,25 @@ def read(folder: Path) -> Checkpoint:
     if ("plans" in state) != (manifest.format == 1) or state["progress"]["step"] != manifest.step:
         raise DamagedError(f"{folder} is damaged: {MANIFEST} gives another format or step than {STATE} has.")
     state = from_format_1(state) if manifest.format == 1 else state
-    return Checkpoint(manifest.step, manifest.score, load_tensors(folder / WEIGHTS), state)
+    weights = {name: value for path in paths for name, value in load_tensors(path).items()}
+    return Checkpoint(manifest.step, manifest.score, weights, state)
+
+
+def _find_frozen(folder: Path, name: str, facts: FileFacts) -> Path:
+    # A checkpoint that has been set aside lies one folder deeper.
+    places = [home / name for home in (folder, *folder.resolve().parents[:2]) if os.path.isfile(home / name)]
+    for path in places:
+        if is_as_written(path, facts):
+            return path
+    if places:
+        raise DamagedError(f"{folder} is damaged: its frozen weights, {places[0]}, are truncated or changed.")
+    raise DamagedError(
+        f"{folder} lacks its frozen weights, {name}. Copy that file from the run's checkpoints folder into this one."
+    )
+
+
+def is_as_written(path: Path, facts: FileFacts | None) -> bool:
+    return os.path.isfile(path) and _describe(path) == facts
 
 
 def _save_tensors(weights: dict[str, Tensor], path: Path) -> None:
@@ -143,7 +186,8 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
     with safe_open(path, "pt") as file:
         paired = json.loads((file.metadata() or {}).get(_COMPLEX, "[]"))
     weights = load_file(path)
-    return weights | {name: torch.view_as_complex(weights[name]) for name in paired}
+    # The file aligns tensors to 8 bytes, and torch's kernels crash on a complex128 that is not aligned to 16.
+    return weights | {name: torch.view_as_complex(weights[name].clone()) for name in paired}
 
 
 def _describe(path: Path) -> dict[str, Any]:

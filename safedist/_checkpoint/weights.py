@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from safedist._checkpoint.folder import newest_whole
-from safedist._checkpoint.format import WEIGHTS, load_tensors
+from safedist._checkpoint.format import MANIFEST, WEIGHTS, load_tensors, read
 from safedist._runtime.notices import warn
 from safedist._wording import listing
 from safedist.errors import SafedistError
@@ -67,8 +67,13 @@ def read_weights(source: Path) -> Mapping[str, Tensor]:
     """From a run folder, a checkpoint, a safetensors file, or a state dict that torch.save wrote."""
     file = source / WEIGHTS if source.is_dir() else source
     if not file.is_file():
-        if source.is_dir() and (checkpoint := newest_whole(source)[0]):
+        if (source / MANIFEST).is_file():
+            return read(source).weights
+        checkpoint, damage = newest_whole(source)
+        if checkpoint:
             return checkpoint.weights
+        if damage:
+            raise SafedistError("\n".join([f"{source} has no whole checkpoint.", *damage]))
         raise SafedistError(f"there are no weights at {source}. Give a run folder, a checkpoint or a weights file.")
     try:
         weights = load_tensors(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
