@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from safedist._runtime.notices import warn
 from safedist._step.optimizers import Optimizers
@@ -17,7 +17,13 @@ from safedist.errors import SafedistError
 # They repeat the learning rate, or are no settings.
 _DERIVED = ("params", "param_names", "initial_lr", "base_lrs", "base_values", "_last_lr")
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
-_MOST_LINES = 12
+_MOST_GROUPS_NAMED = 4
+# torch's optimizers make such state only on a parameter's first update, and only if the setting is on.
+_STATE_FOR_SETTING = {
+    Adam: {"amsgrad": "max_exp_avg_sq"},
+    AdamW: {"amsgrad": "max_exp_avg_sq"},
+    RMSprop: {"momentum": "momentum_buffer", "centered": "grad_avg"},
+}
 
 
 class OptimizerState:
@@ -58,21 +64,20 @@ class OptimizerState:
         self.begin()
         for name, groups in state["parameters"].items():
             self._add_parameters(self._optimizers.by_name[name], groups)
+        for name in self._optimizers.schedulers:
+            _refuse_other_phases(state["schedulers"][name], self._programs[name]["scheduler"])
         self._optimizers.load_state_dict(state)
         lines = []
         for name, optimizer in self._optimizers.by_name.items():
             _lay_out_state(optimizer, state["optimizers"][name], state["dtypes"].get(name))
             runs = self._runs[name] = state["settings"][name]
             differences = list(_differences(runs, self._programs[name]))
-            if differences and self._policy == "new":
+            if self._policy == "new":
                 self._take_new_settings(name, runs, [path for path, _, _ in differences])
-            elif differences:
-                owner = f" of {name}" if len(self._optimizers.by_name) > 1 else ""
-                lines += [
-                    f"  {_title(path)}{owner}: the run has {old}, the program {new}" for path, old, new in differences
-                ]
+            else:
+                lines += _describe(differences, f" of {name}" if len(self._optimizers.by_name) > 1 else "")
+            _extend_functions(self._optimizers.schedulers.get(name))
         if lines:
-            lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
             cure = "To take the program's, set resume_settings='new' (run.resume_settings=new)."
             warn("\n".join(["the resumed run keeps the settings that it began with.", *lines, cure]))
 
@@ -95,14 +100,20 @@ class OptimizerState:
         for _, number, key, *_ in (path for path in paths if path[0] == "groups"):
             group, value = optimizer.param_groups[number], new["groups"][number][key]
             # Scores cannot be replayed, so the cuts that they led to carry over.
-            group[key] = value * group[key] / runs["groups"][number][key] if follows_score and key == "lr" else value
-        if scheduler is None or not any(path[0] == "scheduler" or path[2] in _SCHEDULED for path in paths):
+            began_with = follows_score and key == "lr" and runs["groups"][number][key]
+            group[key] = value * (group[key] / began_with) if began_with else value
+        _add_missing_state(optimizer)
+        is_changed = any(path[0] == "scheduler" or path[2] in _SCHEDULED for path in paths)
+        if scheduler is None or not (is_changed or _has_other_function(scheduler)):
             return
         if follows_score:
             changed = {path[1]: new["scheduler"][path[1]] for path in paths if path[0] == "scheduler"}
             scheduler.load_state_dict(scheduler.state_dict() | changed)
             return
         added = optimizer.param_groups[len(new["groups"]) :]
+        added_rates = getattr(scheduler, "base_lrs", [])[len(new["groups"]) :]
+        functions = getattr(scheduler, "lr_lambdas", [])
+        added_functions, functions[len(new["groups"]) :] = functions[len(new["groups"]) :], []
         del optimizer.param_groups[len(new["groups"]) :]
         for group, settings in zip(optimizer.param_groups, new["groups"], strict=True):
             group.update({key: settings[key] for key in _SCHEDULED if key in settings})
@@ -114,6 +125,46 @@ class OptimizerState:
         except ValueError as error:
             raise SafedistError(f"the new schedule ends before the step of the checkpoint: {error}") from None
         optimizer.param_groups += added
+        functions += added_functions
+        if added_rates:
+            scheduler.base_lrs += added_rates
+
+
+def _refuse_other_phases(saved: dict[str, Any], here: dict[str, Any]) -> None:
+    counts = [len(own.get("_schedulers", ())) for own in (saved, here)]
+    if counts[0] != counts[1]:
+        raise SafedistError(
+            f"the run's schedule is made of {counts[0]} schedulers, and the program's of {counts[1]}.\n"
+            "Build the same ones, or start a new run from its weights with init_from."
+        )
+
+
+def _has_other_function(scheduler: Any) -> bool:
+    """A state dict does not hold a LambdaLR's functions, but it does hold the rates that they last gave."""
+    return isinstance(scheduler, LambdaLR) and any(
+        base * function(scheduler.last_epoch) != rate
+        for base, function, rate in zip(scheduler.base_lrs, scheduler.lr_lambdas, scheduler.get_last_lr(), strict=False)
+    )
+
+
+def _extend_functions(scheduler: Any) -> None:
+    """For groups that the run added to a LambdaLR."""
+    if isinstance(scheduler, LambdaLR) and (missing := len(scheduler.base_lrs) - len(scheduler.lr_lambdas)) > 0:
+        factor, known = scheduler.lr_lambdas[-1](scheduler.last_epoch), len(scheduler.lr_lambdas)
+        added = zip(scheduler.base_lrs[known:], scheduler.optimizer.param_groups[known:], strict=False)
+        if any(base * factor != group["lr"] for base, group in added):
+            raise SafedistError(
+                "the run gave its LambdaLR another function for a group that it added, and a checkpoint cannot hold "
+                "a function.\nAppend it to scheduler.lr_lambdas in the trainer's load_state_dict."
+            )
+        scheduler.lr_lambdas += scheduler.lr_lambdas[-1:] * missing
+
+
+def _add_missing_state(optimizer: Optimizer) -> None:
+    for setting, key in _STATE_FOR_SETTING.get(type(optimizer), {}).items():
+        for parameter in (p for group in optimizer.param_groups if group[setting] for p in group["params"]):
+            if optimizer.state.get(parameter) and key not in optimizer.state[parameter]:
+                optimizer.state[parameter][key] = torch.zeros_like(parameter)
 
 
 def _held(optimizer: Optimizer) -> list[Tensor]:
@@ -156,6 +207,18 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _describe(differences: list[tuple[tuple[Any, ...], Any, Any]], owner: str) -> list[str]:
+    """Every setting is named, however many groups have it."""
+    lines: dict[Any, list[str]] = {}
+    for path, old, new in differences:
+        setting = path[2] if path[0] == "groups" else path
+        lines.setdefault(setting, []).append(f"  {_title(path)}{owner}: the run has {old}, the program {new}")
+    for setting, own in lines.items():
+        if len(own) > _MOST_GROUPS_NAMED + 1:
+            own[_MOST_GROUPS_NAMED:] = [f"  and {setting} in {len(own) - _MOST_GROUPS_NAMED} more groups"]
+    return [line for own in lines.values() for line in own]
 
 
 def _title(path: tuple[Any, ...]) -> str:
