@@ -44,6 +44,7 @@ def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None) -> Itera
     program, streams, writes = _Program(state, batches, loss_fn), capture_streams(state.device), _Writes()
     leaves = [tensor for tensor in program.tensors if tensor.is_leaf]
     gradients = take_gradients(leaves)
+    writes.expect_unseen(program.inputs)
     try:
         with phase(now.phase, mode="rehearsal"), gradient_hooks_held(leaves), writes:
             yield
@@ -177,6 +178,11 @@ class _Writes(OperatorMode):
         self._new: set[int | None] = {None}
         self._earlier: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         self._generators: list[tuple[torch.Generator, Any]] = []
+        self._exposed: list[tuple[Tensor, Tensor]] = []
+
+    def expect_unseen(self, tensors: list[Tensor]) -> None:
+        """A write through `.numpy()` passes no operator."""
+        self._exposed = [(own.data, own.detach().clone()) for own in tensors if own.is_cpu and _place_of(own)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in written_by(func, args, kwargs):
@@ -195,4 +201,5 @@ class _Writes(OperatorMode):
             set_state(generator, state)
         for tensor, value in reversed(self._earlier.values()):
             tensor.data.copy_(value)
-        return [tensor for tensor, _ in self._earlier.values()]
+        unseen = [tensor.copy_(value) for tensor, value in self._exposed if fingerprint(tensor) != fingerprint(value)]
+        return [*(tensor for tensor, _ in self._earlier.values()), *unseen]
