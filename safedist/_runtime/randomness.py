@@ -97,7 +97,11 @@ class RunStreams:
         finally:
             self._own = capture_streams(self._device)
             # Left as they are, the streams would give every later model of the program the same weights.
-            seed_streams(derive_seed(repr(self._programs), repr(programs), now.rank), self._device)
+            # Each follows only its own past: a program that seeds torch alone must repeat itself.
+            seeds = {name: derive_seed(self._programs[name], mark, now.rank) for name, mark in programs.items()}
+            seed_streams(seeds["torch"], self._device)
+            np.random.seed(seeds["numpy"])
+            random.seed(seeds["random"])
             RunStreams._last_seeded = None, torch.initial_seed()
 
     def state_dict(self) -> RandomState:
