@@ -1,5 +1,6 @@
 """Noticing that the ranks' weights have come apart, and why."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,8 +28,8 @@ _DRAWS = (
 )
 _ANY_CAUSE = (
     "Something changed them on some ranks only, or from a rank's own samples or random numbers. Change weights only "
-    "through optimize, or alike on every rank. An Embedding with max_norm does this too, and so does an optimizer "
-    "that draws random numbers from a generator without a seed."
+    "through optimize, or alike on every rank. So does a cast to half and back on one rank, an Embedding with "
+    "max_norm, or an optimizer that draws random numbers from a generator without a seed."
 )
 
 
@@ -38,7 +39,9 @@ class DriftWatch:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._doubts: set[str] = set()
+        self._sightings: Counter[str] = Counter()
         self._is_first_step = True
+        self._last_step_without_update: int | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -60,11 +63,15 @@ class DriftWatch:
             yield
 
     def note_step_without_update(self) -> None:
+        self._last_step_without_update = now.step + 1
         if world.size() > 1 and any(parameter.grad is not None for parameter in self._state.model.parameters()):
             self._doubt(_BY_HAND)
 
     def _doubt(self, cause: str) -> None:
-        now.doubts |= {cause} - self._doubts
+        # A sound program may give the same doubt at every step, so the checks thin out: the 1st time, 2nd, 4th, ...
+        self._sightings[cause] += 1
+        if self._sightings[cause].bit_count() == 1:
+            now.doubts.add(cause)
 
     def after_step(self, is_in_doubt: bool) -> None:
         if is_in_doubt or self._is_first_step or now.step % _STEPS_BETWEEN_CHECKS == 0:
@@ -90,7 +97,9 @@ class DriftWatch:
             self._state.optimizers.require_equal_settings()
         except SafedistError as error:
             return f"The cause: {error}"
-        everyones = gather_objects("the causes of drift", self._doubts)
+        # An update written out by hand calls no optimizer, and may clear its gradients.
+        is_by_hand = self._last_step_without_update == now.step and not self._doubts
+        everyones = gather_objects("the causes of drift", {_BY_HAND} if is_by_hand else self._doubts)
         causes = sorted({cause for doubts in everyones for cause in doubts})
         holders = {cause: [rank for rank, doubts in enumerate(everyones) if cause in doubts] for cause in causes}
         likely = "".join(f"The likely cause: on {name_ranks(holders[cause])}, {cause}\n" for cause in causes)
