@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,6 +38,10 @@ def _torchrun_flag(name: str, about: str, **limits: Any) -> Any:
 
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a name from `safedist recipes`.")]
+Target = Annotated[str, typer.Argument(metavar="RECIPE|SCRIPT.py", help="A YAML file, a shipped name or a script.")]
+Arguments = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, or after -- a script's arguments.")
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as run.max_steps=100.")]
 Nproc = Annotated[
@@ -52,10 +58,8 @@ def _spelling(flag: str) -> str:
 @app.command(context_settings={"token_normalize_func": _spelling})
 def launch(
     context: typer.Context,
-    target: Annotated[str, typer.Argument(metavar="RECIPE|SCRIPT.py", help="A YAML file, a shipped name or a script.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, or after -- a script's arguments.")
-    ] = None,
+    target: Target,
+    arguments: Arguments = None,
     nproc: Nproc = None,
     resume: Annotated[str | None, typer.Option(metavar="auto|PATH", help="auto: the newest in run.output_dir.")] = None,
     nnodes: Annotated[str, _torchrun_flag("nnodes", "The number of machines, or MIN:MAX.")] = "1",
@@ -75,11 +79,10 @@ def launch(
     """Train a recipe, or run a script, on one process or several."""
     cluster = Cluster(**{field.name: context.params[field.name] for field in fields(Cluster)})
     if target.endswith(".py"):
-        if not os.path.isfile(target):
-            raise SafedistError(f"there is no script {target}.")
+        command = _script(target, arguments or [])
         if resume:
             raise SafedistError('--resume is for recipes. In a script, call trainer.fit(resume="auto").')
-        script = worker.Job(worker.__name__, "run_script", (target, *(arguments or [])))
+        script = worker.Job(worker.__name__, "run_script", tuple(command))
         launcher.launch(script, launcher.count_processes(nproc, cluster=cluster), cluster)
         return
     recipe = load_recipe(target, arguments or [])
@@ -106,36 +109,62 @@ def data(
 
 @app.command()
 def check(
-    recipe: RecipeName,
-    overrides: Overrides = None,
+    target: Target,
+    arguments: Arguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    nproc: Annotated[
+        int | None,
+        typer.Option(min=1, help="With 2 or more, the split check runs too. Default: 2 for a script, else 1."),
+    ] = None,
 ) -> None:
     """Show which loss trains which module, without training. Exits with 1 on a finding."""
-    launcher.launch(_job("check", load_recipe(recipe, overrides or []), as_json))
+    processes = nproc or 1 + target.endswith(".py")
+    with _inspecting(target, arguments or [], processes) as (run, _, result_file):
+        run("check", processes, as_json, result_file)
 
 
 @app.command()
 def verify(
-    recipe: RecipeName,
-    overrides: Overrides = None,
+    target: Target,
+    arguments: Arguments = None,
     nproc: Annotated[int | None, typer.Option(min=2, help="Default: one for each GPU, and at least 2.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="The steps to compare.")] = 3,
 ) -> None:
     """Compare one process with several, in float64. Exits with 1 where they differ."""
-    loaded = load_recipe(recipe, overrides or [])
     processes = nproc or max(launcher.count_devices(), 2)
-    if _device(loaded) == "auto" and launcher.lacks_devices(processes):
-        say(f"Comparing on the CPU, since this machine has fewer GPUs than the {processes} processes.")
-        loaded.values["run"]["device"] = "cpu"
-    launcher.count_processes(processes, _device(loaded))
-    with tempfile.TemporaryDirectory(prefix="safedist-verify-") as name:
-        folder, verdict_file = Path(name), Path(name, "verdict.json")
-        loaded.values["run"] |= {"output_dir": escaped(name), "precision": "fp32", "compile": False, "trackers": []}
-        launcher.launch(_job("record", loaded, folder, steps))
-        launcher.launch(_job("compare", loaded, folder, steps, verdict_file), processes)
-        verdict = json.loads(verdict_file.read_text())
-    print(printable(verdict["text"]))
-    raise typer.Exit(0 if verdict["same"] else 1)
+    with _inspecting(target, arguments or [], processes) as (run, folder, result_file):
+        run("record", 1, folder, steps)
+        run("compare", processes, folder, steps, result_file)
+
+
+@contextmanager
+def _inspecting(target: str, arguments: list[str], processes: int) -> Iterator[tuple[Callable[..., None], Path, Path]]:
+    """Gives a function that runs a job on the target, a folder, and the file of the result, which it then prints."""
+    recipe = None if target.endswith(".py") else load_recipe(target, arguments)
+    command = [] if recipe else _script(target, arguments)
+    device = _device(recipe) if recipe else "auto"
+    if device == "auto" and processes > 1 and launcher.lacks_devices(processes):
+        say(f"Running on the CPU, since this machine has fewer GPUs than the {processes} processes.")
+        os.environ["CUDA_VISIBLE_DEVICES"], device = "", "cpu"
+    launcher.count_processes(processes, device)
+
+    def run(function: str, ranks: int, *more: Any) -> None:
+        if recipe:
+            recipe.values["run"] |= {"output_dir": escaped(name), "device": device, "trackers": []}
+            launcher.launch(_job(function, recipe, *more), ranks)
+        else:
+            # A script may join the ranks itself, so also one process gets torchrun's variables.
+            job = worker.Job("safedist._launch.inspection", "on_script", (function, command, *more))
+            launcher.launch(job, ranks, may_run_here=False)
+
+    with tempfile.TemporaryDirectory(prefix="safedist-inspection-") as name:
+        result_file = Path(name, "result.json")
+        yield run, Path(name), result_file
+        if not result_file.exists():
+            raise SafedistError(f"{target} caught the error that ended its fit, so there is no result.")
+        result = json.loads(result_file.read_text())
+    print(printable(result["text"]))
+    raise typer.Exit(0 if result["same"] else 1)
 
 
 @app.command("eval")
@@ -192,6 +221,12 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print
         print(found.read_text(encoding="utf-8"), end="")
     else:
         raise SafedistError(f"there is no shipped recipe {name}. {suggestion(name, shipped)}")
+
+
+def _script(path: str, arguments: list[str]) -> list[str]:
+    if not os.path.isfile(path):
+        raise SafedistError(f"there is no script {path}.")
+    return [path, *arguments]
 
 
 def _job(function: str, *arguments: Any) -> worker.Job:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -115,6 +115,14 @@ def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)] if given else []
 
 
+def arguments_by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """In the order of the operator's schema, with its defaults."""
+    return {
+        argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(operator._schema.arguments)
+    }
+
+
 @cache
 def makes_new_tensors(operator: Any) -> bool:
     if operator is torch.ops.aten.lift_fresh.default or not hasattr(operator, "_schema"):
@@ -149,6 +157,44 @@ def zero_gradient_for(node: Any) -> tuple[torch.autograd.graph.GradientEdge, Ten
     )
     zeros = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
     return torch.autograd.graph.GradientEdge(node, number), zeros
+
+
+class Likelihood(NamedTuple):
+    """The arguments of the call of `nll_loss`, or of `cross_entropy`, that made a value."""
+
+    node: Any
+    is_sum: bool
+    target: Tensor
+    weight: Tensor | None
+    total_weight: Tensor
+
+    def total_and_count(self) -> tuple[Tensor, Tensor]:
+        """Afresh, since the mean is NaN where every label is ignored."""
+        inputs, node = self.node._saved_self, self.node
+        dtype = torch.promote_types(inputs.dtype, torch.float32)
+        ignored = node._saved_ignore_index - 2**64 * (node._saved_ignore_index >= 2**63)
+        forward = torch.ops.aten.nll_loss2d_forward if "2D" in node.name() else torch.ops.aten.nll_loss_forward
+        weight = None if self.weight is None else self.weight.to(dtype)
+        return forward(inputs.to(dtype), self.target, weight, _SUM, ignored)
+
+
+_MEAN, _SUM = 1, 2
+# What leaves a single number as it is.
+_IDENTITIES = {f"{name}Backward0" for name in ("Mean", "Sum", "View", "Clone", "ToCopy", "Squeeze", "Unsqueeze")}
+
+
+def likelihood_behind(value: Tensor) -> Likelihood | None:
+    node: Any = value.grad_fn
+    while node and node.name() in _IDENTITIES:
+        node = node.next_functions[0][0]
+    if not node or node.name() not in ("NllLossBackward0", "NllLoss2DBackward0"):
+        return None
+    # Reading what a checkpointed block has saved would replay it.
+    if node._saved_reduction not in (_MEAN, _SUM) or node._raw_saved_self.unpack_hook is not None:
+        return None
+    return Likelihood(
+        node, node._saved_reduction == _SUM, node._saved_target, node._saved_weight, node._saved_total_weight
+    )
 
 
 def creation_number(node: Any) -> int:

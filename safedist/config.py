@@ -51,6 +51,7 @@ class TrainerConfig:
     max_skipped_steps: int = 25
     timeout_seconds: float = 600
     compile: bool = False
+    split_check: Literal["warn", "error", "off"] = "warn"
     resume_settings: Literal["saved", "new"] = "saved"
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,8 @@ class SafeTrainer:
     """
 
     _recipe_text: str | None = None
+    _before_fit: ClassVar[list[Callable[[Any], None]]] = []
+    """How `safedist check` and `verify` get hold of a script's trainer."""
 
     def __init__(
         self,
@@ -64,7 +66,9 @@ class SafeTrainer:
         if val_loader is not None:
             self.__evaluator.feed_for("val_loader", val_loader)
         self.__stepper, self.__updater = Stepper(state), Updater(state, self.__requests)
-        self.__inspector = Inspector(state, self.__stepper, self.__journal)
+        self.__inspector = Inspector(
+            state, self.__stepper, self.__journal, self.__requests, self.__evaluator.feeds.values()
+        )
         self.__checkpointer, self.__leaks = Checkpointer(state), LeakWatch(state.device)
         self.__drift, self.__watcher = DriftWatch(state), Watcher()
         self.__has_fitted = False
@@ -99,6 +103,8 @@ class SafeTrainer:
 
     def fit(self, resume: str | Path | None = None) -> dict[str, float]:
         """Trains, and returns the last evaluation. `resume` is a checkpoint's path, or "auto" for the newest."""
+        for command in SafeTrainer._before_fit:
+            command(self)
         with self.__running(resume):
             progress, moved = self.__progress, False
             try:

@@ -74,6 +74,7 @@ def test_the_settings_and_their_defaults():
         "max_skipped_steps": 25,
         "timeout_seconds": 600,
         "compile": False,
+        "split_check": "warn",
         "resume_settings": "saved",
     }
 

@@ -1,5 +1,6 @@
 """Reading the user's single-process loader as this rank's parts, from any place in any epoch."""
 
+import itertools
 from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 from safedist._data.indexed import IndexedParts, samplers_of
 from safedist._data.parts import Part, Place, count_samples
+from safedist._data.reloading import Reloaded
 from safedist._data.streams import ReadyBatchParts, StreamParts
 from safedist._runtime import world
 from safedist._runtime.activity import phase
@@ -22,6 +24,8 @@ from safedist._runtime.notices import warn
 from safedist._runtime.randomness import streams_preserved
 from safedist.errors import SafedistError
 
+_numbers = itertools.count()
+
 
 class Feed:
     def __init__(self, name: str, loader: Iterable[Any], seed: int, device: torch.device, *, training: bool) -> None:
@@ -31,6 +35,7 @@ class Feed:
         self._open: Generator[Part] | None = None
         self._next = (0, 0)
         self._peeked: list[Part] | None = None
+        self.number = next(_numbers)
         self._is_for_training, self._next_epoch = training, 0
         self._opening: tuple[int, int | None] | None = None
         """An epoch that has been begun, and the digest of its first batch."""
@@ -75,9 +80,21 @@ class Feed:
                     return
                 if part.failure:
                     raise SafedistError(f"on rank {world.rank()}, {part.failure}")
-            if self._device.type != "cpu":
-                part = part._replace(batch=send_to_device(part.batch, self._device, non_blocking=True))
-            yield part
+            yield part if self._device.type == "cpu" else part._replace(batch=self.to_device(part.batch))
+
+    def to_device(self, batch: Any) -> Any:
+        return batch if self._device.type == "cpu" else send_to_device(batch, self._device, non_blocking=True)
+
+    @property
+    def has_ready_batches(self) -> bool:
+        return isinstance(self._source, ReadyBatchParts)
+
+    def first_part_unloaded(self) -> Part | None:
+        is_indexed = isinstance(self._source, IndexedParts) and self.identity[f"the length of {self.name}'s dataset"]
+        return self._source.first_part_unloaded() if isinstance(self._source, IndexedParts) and is_indexed else None
+
+    def reload(self, part: Part, rows: range) -> Reloaded | None:
+        return None if part.origin is None else self._source.reload(part.origin.value, rows)
 
     def peek(self, epoch: int, position: int, count: int) -> list[Part]:
         """The next parts, which `take` will return again. Looking takes nothing from a stream or a sampler."""

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDataset
 
-from safedist._data.parts import Part, Place, failed_part, with_last_marked
+from safedist._data.parts import Origin, Part, Place, failed_part, with_last_marked
+from safedist._data.reloading import Reloaded, copy_of, digest_of
 from safedist._data.workers import StandIn, loader_like
-from safedist._runtime.holdings import generators_among, reachable
+from safedist._runtime.holdings import Holdings, generators_among, reachable
 from safedist._runtime.randomness import capture_streams, derive_seed, restore_streams, seed_streams, streams_preserved
+from safedist.errors import SafedistError
 
 _BATCHES_DRAWN_AT_ONCE = 32
+_SAMPLES_LOADED_TWICE = 4
 
 
 def sample_seed(epoch_seed: int, position: int) -> int:
@@ -51,23 +54,43 @@ class _PartLoader(StandIn):
     def __getitem__(self, order: _Order) -> Part:
         if not order.indices:
             return order.part
-        samples: Any = []
-        if self._fetches_batches_only:
-            seed_streams(sample_seed(order.epoch_seed, order.position))
-            samples = self._dataset.__getitems__(order.indices)
-        else:
-            for position, index in enumerate(order.indices, order.position):
-                # The collate function may draw too, so the last sample is always seeded.
-                if self._may_draw or len(samples) + 1 == len(order.indices):
-                    seed_streams(sample_seed(order.epoch_seed, position))
-                try:
-                    samples.append(self._dataset[index])
-                except Exception as error:
-                    return failed_part(f"loading sample {index} of {type(self._dataset).__name__}", error)
+        samples = self.load(order)
+        if isinstance(samples, Part):
+            return samples
         try:
             return order.part._replace(batch=self._collate(samples))
         except Exception as error:
-            return failed_part(f"collating samples {order.indices}", error)
+            what = f"collating samples {order.indices}"
+            if len(order.indices) < order.part.total:
+                what += (
+                    f" (collate_fn gets only this rank's {len(order.indices)} of the batch's {order.part.total}, so "
+                    "one that drops bad samples may be left with none)"
+                )
+            return failed_part(what, error)
+
+    def load(self, order: _Order) -> Any:
+        """The samples, or a part that has failed."""
+        if self._fetches_batches_only:
+            seed_streams(sample_seed(order.epoch_seed, order.position))
+            return self._dataset.__getitems__(order.indices)
+        samples: list[Any] = []
+        for position, index in enumerate(order.indices, order.position):
+            # The collate function may draw too, so the last sample is always seeded.
+            if self._may_draw or len(samples) + 1 == len(order.indices):
+                seed_streams(sample_seed(order.epoch_seed, position))
+            try:
+                samples.append(self._dataset[index])
+            except Exception as error:
+                return failed_part(f"loading sample {index} of {type(self._dataset).__name__}", error)
+        return samples
+
+
+def _part_loader(dataset: Any, collate: Any) -> _PartLoader:
+    kind = type(_under_subsets(dataset))
+    batches_only = getattr(kind, "__getitem__", Dataset.__getitem__) is Dataset.__getitem__
+    return _PartLoader(
+        dataset, _collate=collate, _may_draw=kind is not TensorDataset, _fetches_batches_only=batches_only
+    )
 
 
 class IndexedParts:
@@ -80,14 +103,7 @@ class IndexedParts:
         own = generators_among(reachable(samplers, lambda value: value is not loader.dataset))
         has_own = any(not isinstance(generator, torch.Generator) or generator not in seeded for generator in own)
         self.keeps_state = has_own or (is_custom and not any(hasattr(sampler, "set_epoch") for sampler in samplers))
-        dataset = loader.dataset
-        part_loader = _PartLoader(
-            dataset,
-            _collate=loader.collate_fn,
-            _may_draw=type(_under_subsets(dataset)) is not TensorDataset,
-            _fetches_batches_only=getattr(type(_under_subsets(dataset)), "__getitem__", Dataset.__getitem__)
-            is Dataset.__getitem__,
-        )
+        part_loader = _part_loader(loader.dataset, loader.collate_fn)
         self._orders = _Orders()
         self._parts = loader_like(
             loader, part_loader, sampler=self._orders, persistent_workers=loader.persistent_workers
@@ -97,6 +113,33 @@ class IndexedParts:
         self._orders.pending = islice(self._plan(epoch), skip, None)
         yield from self._parts
 
+    def first_part_unloaded(self) -> Part | None:
+        # Its sampler may not be touched.
+        indices = list(range(min(len(cast(Any, self._loader.dataset)), self._loader.batch_size or 16)))
+        return Part(None, 0, len(indices), origin=Origin((indices, self._seed, 0)))
+
+    def reload(self, origin: Any, rows: range) -> Reloaded | None:
+        indices, epoch_seed, position = origin
+        order = _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, Part(None, 0, 0))
+        dataset, collate = copy_of((self._loader.dataset, self._loader.collate_fn))
+        loader, shared = _part_loader(dataset, collate), Holdings(generators_among(reachable([dataset])))
+        try:
+            samples = loader.load(order)
+            if isinstance(samples, Part):
+                raise SafedistError(str(samples.failure))
+            if not isinstance(samples, list) or len(samples) != len(rows):
+                return None
+            # A generator that no attribute leads to shows as a sample that is not the same twice.
+            few = order._replace(indices=order.indices[:_SAMPLES_LOADED_TWICE])
+            has_drawn = shared.has_drawn() or (
+                not loader._fetches_batches_only
+                and digest_of(loader.load(few)) != digest_of(samples[: len(few.indices)])
+            )
+        finally:
+            # Those that are globals of the program are not copied.
+            shared.restore()
+        return Reloaded(lambda cut: collate(samples[cut.start : cut.stop]), samples, has_drawn)
+
     def pass_over(self, epoch: int) -> None:
         deque(self._draw_batches(epoch), maxlen=0)
 
@@ -105,6 +148,7 @@ class IndexedParts:
         for indices, is_last in with_last_marked(self._draw_batches(epoch)):
             total, rows = len(indices), self._place.to_load(len(indices))
             part = Part(None, len(self._place.span(total)), total, zlib.crc32(pickle.dumps(indices)), is_last)
+            part = part._replace(origin=Origin((indices, epoch_seed, position)))
             self.opening = self.opening if position else part.digest
             yield _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, part)
             position += total

@@ -38,6 +38,33 @@ class Part(NamedTuple):
     is_last: bool = False
     failure: str | None = None
     """An error in a loader's worker travels as text, since torch would bury it in a second traceback."""
+    origin: "Origin | None" = None
+
+
+class Origin:
+    """What a source needs to give the global batch again. It is no container, so that nothing pins or moves it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def note_size(error: Exception, part: Part) -> None:
+    """One process never meets a part this small, so its size is the likely cause of an error."""
+    if (
+        part.samples == part.total
+        or isinstance(error, SafedistError)
+        or "part of" in str(getattr(error, "__notes__", ""))
+    ):
+        return
+    if part.batch is None or count_samples(part.batch) == 0:
+        error.add_note(
+            "This rank's part of the batch was empty: the loader's collate_fn has dropped all of its samples."
+        )
+    elif part.samples <= 1:
+        error.add_note(
+            f"This rank's part of the batch had one sample, of the batch's {part.total}. "
+            "A bare .squeeze() then removes the samples' dimension too: write .squeeze(-1)."
+        )
 
 
 def failed_part(what: str, error: Exception) -> Part:

@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from safedist._data.indexed import sample_seed, start_samplers
-from safedist._data.parts import Part, Place, count_samples, failed_part, take_samples, with_last_marked
+from safedist._data.parts import Origin, Part, Place, count_samples, failed_part, take_samples, with_last_marked
+from safedist._data.reloading import Reloaded, copy_of
 from safedist._data.workers import StandIn, loader_like
 from safedist._runtime.communication import broadcast_object, gather_number
 from safedist._runtime.fingerprints import fingerprint
@@ -64,6 +65,9 @@ class _Batcher(StandIn, IterableDataset[Part]):
                 own = [samples[row] for row in self._place.to_load(total)]
                 digest = fingerprint(samples) if number == 0 and self._is_shared else 0
                 part = Part(self._collate(own) if own else None, len(self._place.span(total)), total, digest)
+                # From a worker, the samples would be sent a second time.
+                if self._is_shared and (worker is None or number == 0):
+                    part = part._replace(origin=Origin(samples))
             except Exception as error:
                 yield failed_part(f"reading batch {number} of {type(self._dataset).__name__}", error)
                 return
@@ -100,6 +104,10 @@ class StreamParts(_Unindexed):
         parts = self._in_step(iter(parts)) if sharded and place.needs_placeholder else parts
         return self._finish(loader.dataset, parts, skip)
 
+    def reload(self, origin: Any, rows: range) -> Reloaded:
+        samples, collate = origin[rows.start : rows.stop], copy_of(self._loader.collate_fn)
+        return Reloaded(lambda cut: collate(samples[cut.start : cut.stop]), samples)
+
     def _in_step(self, parts: Iterator[Part]) -> Iterator[Part]:
         """Goes on until the longest shard ends."""
         while True:
@@ -127,6 +135,10 @@ class ReadyBatchParts(_Unindexed):
         batches = _seeded(self._batches, derive_seed(self._seed, "batches", epoch))
         return self._finish(self._batches, map(self._cut, batches, count()), skip)
 
+    def reload(self, origin: Any, rows: range) -> Reloaded:
+        total = count_samples(origin) or 0
+        return Reloaded(lambda cut: take_samples(origin, rows[cut.start : cut.stop], total), [origin])
+
     def _cut(self, batch: Any, number: int) -> Part:
         total = count_samples(batch)
         digest = fingerprint(batch) if number == 0 else total or 0
@@ -138,4 +150,4 @@ class ReadyBatchParts(_Unindexed):
                 "Give the trainer a DataLoader with a batch_size or a batch_sampler, so that it can split the samples."
             )
         own = take_samples(batch, self._place.to_load(total), total)
-        return Part(own, len(self._place.span(total)), total, digest)
+        return Part(own, len(self._place.span(total)), total, digest, origin=Origin(batch))

@@ -74,7 +74,8 @@ def locate(model: nn.Module, one: Summaries, many: Summaries, drew_at_random: bo
         return bool(((one[key] - many[key]).abs() > _TOLERANCE * scale + 1e-30).any())
 
     cure = (
-        "It draws random numbers, and each rank has a stream of its own. That is harmless, and cannot be compared."
+        "It draws random numbers for each sample from NumPy or `random`, which cannot be held steady. That is "
+        "harmless. To compare the rest, draw with torch."
         if drew_at_random
         else "It mixes the samples of a batch, and sees only this rank's. Take the statistic over all ranks with "
         "safedist.all_sum or safedist.all_gather, or return the loss as a Mean."

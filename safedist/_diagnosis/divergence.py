@@ -37,7 +37,7 @@ def explain_divergence(state: RunState, window: Window) -> SafedistError:
     with rehearsal(state, window.batches, window.loss_fn), uncompiled(), _watching(state.model, symptoms):
         for part in window.parts:
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
-            with window.forward(part) as terms:
+            with window.forward(part, history.reading) as terms:
                 for key in history.terms:
                     term, symptoms.first_gradient = terms.get(key), None
                     take_gradients(window.inventory.parameters)

@@ -104,7 +104,7 @@ def _observe(state: RunState, parameters: dict[str, nn.Parameter], window: Windo
 def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Part, history: History) -> Observation:
     flow = Dataflow(parameters)
     observation = Observation(last_use=flow.last_use)
-    with window.forward(part, watcher=flow) as terms:
+    with window.forward(part, history.reading, flow) as terms:
         own_keys = list(terms) if part.samples else []
         keys = sorted({key for keys in gather_objects("the dry run's terms", own_keys) for key in keys})
         history.add_terms(keys)

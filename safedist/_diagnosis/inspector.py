@@ -1,15 +1,19 @@
-"""The checks that surround updates: the dry run before the first, and the account of a run that has diverged."""
+"""The checks that surround updates: the dry run, the split check, and the account of a run that has diverged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from safedist._data.feed import Feed
 from safedist._data.parts import Part
 from safedist._diagnosis.divergence import explain_divergence
 from safedist._diagnosis.dry_run import Observation, dry_run
-from safedist._diagnosis.gradient_map import GradientMap
+from safedist._diagnosis.gradient_map import Finding, GradientMap
+from safedist._diagnosis.split_watch import SplitWatch
+from safedist._reporting import run_files
 from safedist._reporting.journal import Journal
 from safedist._runtime.communication import barrier
 from safedist._runtime.notices import warn
+from safedist._runtime.signals import Requests
 from safedist._state import RunState
 from safedist._step.rehearsal import rehearsal
 from safedist._step.stepper import Stepper
@@ -18,13 +22,20 @@ from safedist._step.window import Window
 
 
 class Inspector:
-    def __init__(self, state: RunState, stepper: Stepper, journal: Journal) -> None:
+    def __init__(
+        self, state: RunState, stepper: Stepper, journal: Journal, requests: Requests, val_feeds: Iterable[Feed]
+    ) -> None:
         self._state, self._stepper, self._journal = state, stepper, journal
+        self._splits, self._val_feeds = SplitWatch(state, requests, journal), val_feeds
         self._observed = Observation()
         self._rehearsed: set[str | None] = set()
         self._has_mentioned_reach = False
 
     def before_update(self, window: Window) -> None:
+        self._run_dry(window)
+        self._splits.before_update(window, self._val_feeds)
+
+    def _run_dry(self, window: Window) -> None:
         state = self._state
         if window.optimizer in self._rehearsed and window.optimizer in state.histories:
             return
@@ -41,7 +52,7 @@ class Inspector:
         if self._journal.reporter:
             whole = GradientMap.of(state, self._observed)
             messages = [finding.message for finding in whole.findings]
-            self._journal.reporter.gradient_map(whole.as_dict() | {"findings": messages})
+            self._journal.reporter.table(run_files.GRADIENTS, whole.as_dict() | {"findings": messages})
 
     def after_update(self, window: Window, update: Update) -> None:
         state = self._state
@@ -50,18 +61,26 @@ class Inspector:
             and state.histories[window.optimizer].skipped_in_a_row >= state.config.max_skipped_steps
         ):
             raise explain_divergence(state, window)
+        self._splits.after_update(window, update)
 
     def check(self, train_step: Callable[[list[Any]], Any], parts: list[Part]) -> GradientMap:
         """Goes through a step in which each `optimize` is a dry run."""
-        state, observation = self._state, Observation()
+        state, observation, verdicts = self._state, Observation(), []
 
         def observe(window: Window) -> None:
             observation.absorb(dry_run(state, window)[1], state.optimizers.label(window.optimizer))
+            verdicts.extend(self._splits.findings_for(window, self._val_feeds))
 
         barrier("check")
         with self._stepper.stepping(parts, stand_in=observe), rehearsal(state, [part.batch for part in parts]):
             train_step([part.batch for part in parts])
-        return GradientMap.of(state, observation)
+        report = GradientMap.of(state, observation)
+        for name, finding in {finding.name: finding for own in verdicts for finding in own.findings}.items():
+            term = name if finding.kind == "term" else None
+            report.findings.append(Finding("depends on the split", [] if term else [name], finding.message, term))
+        doubts = dict.fromkeys(doubt for verdict in verdicts for doubt in verdict.doubts)
+        report.notes.extend(f"the split check cannot tell {doubt}." for doubt in doubts)
+        return report
 
     def _mention_short_reach(self, window: Window, observation: Observation) -> None:
         batches = self._state.config.accumulation_steps

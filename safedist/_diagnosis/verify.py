@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,12 @@ from torch import Tensor
 from safedist._data.parts import Part
 from safedist._diagnosis.comparison import DATA, Activations, Stage, judge
 from safedist._diagnosis.drift import DriftWatch
-from safedist._diagnosis.exact_mode import ExactMode, float64_by_default, switch_dropout_off, widen
+from safedist._diagnosis.exact_mode import float64_by_default, in_float64, widened
+from safedist._diagnosis.steady import Steady
 from safedist._runtime import world
+from safedist._runtime.activity import now
 from safedist._runtime.communication import any_rank, on_rank
-from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.randomness import capture_streams
+from safedist._runtime.randomness import shared_stream, stream_marks
 from safedist._state import RunState
 from safedist._step.rehearsal import uncompiled
 from safedist._step.stepper import Watcher
@@ -27,17 +28,20 @@ from safedist._step.window import Window
 from safedist._wording import printable
 from safedist.errors import SafedistError
 
+Program = Callable[[Callable[[Any], None]], object]
+"""Runs a fit, and hands the function its trainer first."""
+
 
 class Verdict(NamedTuple):
     same: bool
     text: str
 
 
-class _Done(BaseException):
+class Done(BaseException):
     """Ends the fit."""
 
 
-def record(trainer: Any, folder: Path, steps: int) -> None:
+def record(program: Program, folder: Path, steps: int) -> None:
     stages: list[bool] = []
 
     def save(state: RunState, stage: Stage) -> None:
@@ -46,13 +50,15 @@ def record(trainer: Any, folder: Path, steps: int) -> None:
         stages.append(bool(stage.tables.get("gradients")))
 
     folder.mkdir(parents=True, exist_ok=True)
-    _watch_fit(trainer, steps, save)
+    _watch_fit(program, steps, save)
     if not any(stages):
         raise SafedistError("no step of one process gave a finite gradient, so there is nothing to compare. Run check.")
 
 
-def compare(trainer: Any, folder: Path, steps: int) -> Verdict:
-    lines = [f"One process against {world.size()}, in float64, each step from shared weights. Dropout is switched off."]
+def compare(program: Program, folder: Path, steps: int) -> Verdict:
+    lines = [
+        f"One process against {world.size()}, in float64, each step from shared weights. Random draws are held steady."
+    ]
     verdicts: list[bool] = []
 
     def compare_stage(state: RunState, stage: Stage) -> None:
@@ -68,12 +74,14 @@ def compare(trainer: Any, folder: Path, steps: int) -> Verdict:
             lines.append(f"But {error}")
         verdicts.append(same)
         if not same:
-            raise _Done
+            raise Done
         state.model.load_state_dict(expected.state_after["model"])
         for name, part in _shared(state).items():
             part.load_state_dict(copy.deepcopy(expected.state_after[name]))
 
-    _watch_fit(trainer, steps, compare_stage)
+    _watch_fit(program, steps, compare_stage)
+    if len(verdicts) < 2:
+        raise SafedistError("fit ended before its first step, so there is nothing to compare.")
     lines += [f"Verified: {world.size()} processes give the result of one."] * all(verdicts)
     return Verdict(all(verdicts), printable("\n".join(lines)))
 
@@ -82,10 +90,9 @@ def _shared(state: RunState) -> dict[str, Any]:
     return {"optimizers": state.optimizers, "own": state.own}
 
 
-def _watch_fit(trainer: Any, steps: int, on_stage: Callable[[RunState, Stage], None]) -> None:
-    with suppress(_Done), uncompiled():
-        trainer._watch(partial(_Recorder, trainer, steps, on_stage))
-        trainer.fit()
+def _watch_fit(program: Program, steps: int, on_stage: Callable[[RunState, Stage], None]) -> None:
+    with suppress(Done), uncompiled():
+        program(lambda trainer: trainer._watch(partial(_Recorder, trainer, steps, on_stage)))
 
 
 class _Recorder(Watcher):
@@ -98,16 +105,19 @@ class _Recorder(Watcher):
         self._activations, self._stage = Activations(state.model), Stage("the start")
         config, never = state.config, sys.maxsize
         ends: Any = {name: max(end, steps) for name in ("max_steps", "max_epochs") if (end := getattr(config, name))}
-        state.config = replace(config, precision="fp32", eval_every=never, checkpoint_every=never, **ends)
-        switch_dropout_off(state.model.double())
+        state.config = replace(
+            config, precision="fp32", split_check="off", eval_every=never, checkpoint_every=never, **ends
+        )
+        state.model.double()
         state.optimizers.move_state_to_parameters()
         self._on_stage(self._stage)
 
     @contextmanager
     def around_step(self, parts: list[Part]) -> Iterator[list[Part]]:
         progress = self._state.progress
-        with self._recording(f"step {progress.step + 1}") as stage, float64_by_default():
-            yield [part._replace(batch=widen(part.batch)) for part in parts]
+        with self._recording(f"step {progress.step + 1}") as stage:
+            with float64_by_default(), self._steady():
+                yield [part._replace(batch=widened(part.batch)) for part in parts]
             tensors = self._state.model.state_dict().items()
             stage.tables["weights"] = {name: value for name, value in tensors if isinstance(value, Tensor)}
         if progress.step < self._steps and not progress.stop_requested:
@@ -115,7 +125,7 @@ class _Recorder(Watcher):
         if self._trainer.val_loader is not None:
             with self._recording("evaluation") as stage:
                 stage.tables["metrics"] = _as_tensors(self._trainer.evaluate())
-        raise _Done
+        raise Done
 
     @contextmanager
     def _recording(self, name: str) -> Iterator[Stage]:
@@ -126,14 +136,21 @@ class _Recorder(Watcher):
         (stage.drew_at_random,) = any_rank("random draws", stage.drew_at_random)
         self._on_stage(stage)
 
+    @contextmanager
+    def _steady(self) -> Iterator[None]:
+        with shared_stream(self._state.device, "verify", now.step), Steady() as steady:
+            before = stream_marks()
+            yield
+            after = stream_marks()
+        self._stage.drew_at_random |= steady.has_unknown_draws or any(
+            before[n] != after[n] for n in ("numpy", "random")
+        )
+
     def wrap(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def run(batch: Any) -> Any:
-            batch, streams = widen(batch), fingerprint(capture_streams(self._state.device))
-            self._activations.add(DATA, batch)
-            with float64_by_default(), ExactMode():
-                result = function(batch)
-            self._stage.drew_at_random |= streams != fingerprint(capture_streams(self._state.device))
-            return result
+            self._activations.add(DATA, batch := widened(batch))
+            with self._steady() if now.mode == "evaluation" else nullcontext():
+                return in_float64(function)(batch)
 
         return run
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from safedist._data.feed import Feed
-from safedist._data.parts import Part
+from safedist._data.parts import Part, note_size
 from safedist._evaluation.model_state import batch_statistics_concerns, eval_mode, first_ranks_buffers
 from safedist._evaluation.tally import Metrics, Tally, adopt
 from safedist._runtime import notices
@@ -30,15 +30,15 @@ class Evaluator:
     def __init__(self, state: RunState, metrics: Metrics | None) -> None:
         self.metrics = adopt(metrics, state.device)
         self._model, self._device, self._seed = state.model, state.device, state.config.seed
-        self._feeds: dict[str, Feed] = {}
+        self.feeds: dict[str, Feed] = {}
         self._warned: set[str] = set()
 
     def feed_for(self, name: str, loader: Any) -> Feed:
         """It lives as long as its loader keeps the name, and with it any persistent workers."""
-        if name not in self._feeds or self._feeds[name].loader is not loader:
+        if name not in self.feeds or self.feeds[name].loader is not loader:
             with phase(f"opening {name}"):
-                self._feeds[name] = Feed(name, loader, self._seed, self._device, training=False)
-        return self._feeds[name]
+                self.feeds[name] = Feed(name, loader, self._seed, self._device, training=False)
+        return self.feeds[name]
 
     def run(self, feed: Feed, eval_step: Callable[[Any], None], is_interrupted: Callable[[], bool]) -> dict[str, float]:
         barrier("evaluate")
@@ -90,7 +90,11 @@ class _Pass:
     def _evaluate(self, parts: Iterator[Part], is_interrupted: Callable[[], bool]) -> None:
         for part in parts:
             if part.samples:
-                self._eval_step(part.batch)
+                try:
+                    self._eval_step(part.batch)
+                except Exception as error:
+                    note_size(error, part)
+                    raise
                 self._tally.note_batch(self._batches, part)
             self._batches += 1
             self._samples += part.total

@@ -69,9 +69,9 @@ def _usable_cores() -> int:
     return cores
 
 
-def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE) -> None:
+def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE, *, may_run_here: bool = True) -> None:
     """Returns if every rank has finished the job, and exits if not."""
-    if processes == 1 and not cluster.has_other_machines and not cluster.may_restart:
+    if may_run_here and processes == 1 and not cluster.has_other_machines and not cluster.may_restart:
         perform(job)
         return
     if sys.platform != "linux":

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from safedist._compat import Inventory
 from safedist._parallel.normalisation import Layer, global_batch_norm
+from safedist._runtime import world
 from safedist._runtime.activity import now
 
 
@@ -51,7 +52,7 @@ def _forward(module: Any, forward: Callable[..., Any], layer: Layer, *args: Any,
 
 @torch.compiler.disable
 def _intercepted(forward: Callable[..., Any], layer: Layer, args: Any, kwargs: Any) -> Any:
-    if now.mode == "evaluation":
+    if now.mode == "evaluation" or world.size() == 1:
         return forward(*args, **kwargs)
     # The module's own forward runs, so a subclass keeps its activation, its reshaping and its momentum rule.
     with _Interception(layer):

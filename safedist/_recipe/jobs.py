@@ -3,15 +3,15 @@
 import json
 import os
 import socket
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safedist import _export
-from safedist._diagnosis import verify
+from safedist._launch import inspection
 from safedist._recipe import data_summary
 from safedist._recipe.building import Builder, early_config
 from safedist._recipe.loading import Recipe
@@ -81,7 +81,7 @@ def _predict_samples(trainer: Any, samples: Any) -> None:
 
 
 def evaluate(recipe: Recipe, run: Path, checkpoint: str | None) -> None:
-    with _stdout_reserved():
+    with inspection.stdout_reserved():
         trainer, builder = _build(recipe)
         data_summary.tell_changes(builder.data, run, resuming=False)
         trainer._load_run(run, checkpoint)
@@ -103,16 +103,12 @@ def export(recipe: Recipe, run: Path, checkpoint: str | None, out: Path) -> None
     notices.say(_export.export(trainer, out))
 
 
-def check(recipe: Recipe, as_json: bool) -> None:
-    with _stdout_reserved():
-        report = _build(recipe)[0].check()
-    print(json.dumps(report.as_dict()) if as_json else printable(str(report)))
-    if report.findings:
-        raise SystemExit(1)
+def check(recipe: Recipe, as_json: bool, result_file: Path) -> None:
+    inspection.check(partial(_fit, recipe), as_json, result_file)
 
 
 def describe_data(recipe: Recipe, as_json: bool, out: Path | None) -> None:
-    with _stdout_reserved():
+    with inspection.stdout_reserved():
         data = Builder(recipe).data
         summary = data_summary.summary_of(data, full=True)
         drawn = data_summary.draw_samples(data, out) if out else []
@@ -122,25 +118,14 @@ def describe_data(recipe: Recipe, as_json: bool, out: Path | None) -> None:
 
 
 def record(recipe: Recipe, folder: Path, steps: int) -> None:
-    verify.record(_build(recipe)[0], folder, steps)
+    inspection.record(partial(_fit, recipe), folder, steps)
 
 
-def compare(recipe: Recipe, folder: Path, steps: int, verdict_file: Path) -> None:
+def compare(recipe: Recipe, folder: Path, steps: int, result_file: Path) -> None:
+    inspection.compare(partial(_fit, recipe), folder, steps, result_file)
+
+
+def _fit(recipe: Recipe, take: Callable[[Any], None]) -> None:
     trainer, _ = _build(recipe)
-    verdict = verify.compare(trainer, folder, steps)
-    if trainer.rank == 0:
-        verdict_file.write_text(json.dumps({"same": verdict.same, "text": verdict.text}))
-
-
-@contextmanager
-def _stdout_reserved() -> Iterator[None]:
-    """Sends all that is printed to stderr, by C++ too, so that stdout can be piped to a reader of JSON."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+    take(trainer)
+    trainer.fit()

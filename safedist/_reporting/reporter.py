@@ -29,7 +29,7 @@ class Reporter:
         with self._writing(run_files.LOG):
             self._log.rewind(step)
             if step == 0:
-                for name in (run_files.SCORES, run_files.WARNINGS):
+                for name in (run_files.SCORES, run_files.WARNINGS, run_files.SPLIT_CHECK):
                     (self._folder / name).unlink(missing_ok=True)
         self._trackers.start(self._config, self._folder, step)
         self._terminal.start(step)
@@ -52,8 +52,8 @@ class Reporter:
     def say(self, text: str) -> None:
         self._terminal.say(text)
 
-    def gradient_map(self, table: Mapping[str, Any]) -> None:
-        with self._writing(run_files.GRADIENTS) as path:
+    def table(self, name: str, table: Mapping[str, Any]) -> None:
+        with self._writing(name) as path:
             run_files.write_json(path, table)
 
     def close(self) -> None:

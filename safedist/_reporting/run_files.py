@@ -15,6 +15,7 @@ from safedist._drafts import write_whole
 LOG = "metrics.jsonl"
 SCORES = "metrics.json"
 GRADIENTS = "gradients.json"
+SPLIT_CHECK = "split_check.json"
 WARNINGS = "warnings.json"
 REPORT = "report.html"
 SAMPLES = "samples"

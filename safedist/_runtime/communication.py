@@ -5,7 +5,8 @@ import os
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -30,7 +31,40 @@ def tag_of(label: str) -> int:
     return zlib.crc32(label.encode())
 
 
+class AbandonedError(Exception):
+    """Another rank has failed inside `giving_up_together`."""
+
+
+_is_cautious = False
+
+
+@contextmanager
+def giving_up_together() -> Iterator[None]:
+    """If any rank fails in here, all leave, and stay in step. It costs a message before each collective."""
+    global _is_cautious
+    _is_cautious = world.size() > 1
+    try:
+        yield
+        proceed_together("done")
+    except Exception:
+        with suppress(AbandonedError):
+            proceed_together("failed")
+        raise
+    finally:
+        _is_cautious = False
+
+
+def proceed_together(state: str = "going on") -> None:
+    global _is_cautious
+    if _is_cautious and world.size() > 1:
+        _is_cautious = False
+        if len(set(gather_number("a trial", tag_of(state)))) > 1 or state == "failed":
+            raise AbandonedError
+        _is_cautious = True
+
+
 def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Any:
+    proceed_together()
     work = now.latest_work = dist.all_reduce(tensor, group=world.own_group(purpose, tensor.device), async_op=True)
     return work
 
@@ -59,6 +93,7 @@ def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
 
 def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     """Each rank's tensor, all of one shape, along a new first dimension."""
+    proceed_together()
     stacked = tensor.new_empty(world.size(), *tensor.shape)
     group = world.own_group(purpose, tensor.device)
     work = dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=group, async_op=True)
@@ -79,6 +114,7 @@ def sum_short_vector(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
 
 
 def broadcast_in_place(tensor: torch.Tensor, source: int, purpose: Purpose) -> None:
+    proceed_together()
     finish(dist.broadcast(tensor, source, group=world.own_group(purpose, tensor.device), async_op=True))
 
 
@@ -192,6 +228,14 @@ def require_agreement(subject: str, facts: Mapping[str, Hashable], cure: str) ->
         lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
     if lines:
         raise SafedistError("\n".join([f"the ranks disagree on {subject}.", *lines, cure]))
+
+
+def can_travel(value: Any) -> bool:
+    try:
+        _pack(value)
+    except (pickle.PickleError, AttributeError, TypeError, RuntimeError):
+        return False
+    return True
 
 
 def _pack(value: Any) -> torch.Tensor:

@@ -21,7 +21,7 @@ _PLAIN = frozenset((bool, int, float, complex, str, bytes, type(None)))
 _CHANGEABLE = (dict, list, set, deque)
 # Beyond these lies data, not state.
 _MOST_OBJECTS = 100_000
-_LONGEST_TO_OPEN = 5_000
+LONGEST_TO_OPEN = 5_000
 
 
 def reachable(roots: Iterable[Any], opens: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
@@ -35,7 +35,7 @@ def reachable(roots: Iterable[Any], opens: Callable[[Any], bool] = lambda _: Tru
         seen.add(id(value))
         yield value
         if isinstance(value, (*_CHANGEABLE, tuple)):
-            if len(value) > _LONGEST_TO_OPEN:
+            if len(value) > LONGEST_TO_OPEN:
                 continue
             is_dict = isinstance(value, dict)
             pending.extend([v for key, v in dict.items(value) if key not in HOOK_TABLES] if is_dict else value)  # type: ignore[arg-type]
@@ -77,6 +77,18 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
     yield from (value for value in named if isinstance(value, (nn.Module, FunctionType, *GENERATORS)))
 
 
+def captured_by(function: Any) -> list[Any]:
+    """The data that a function carries with it, in a closure, in defaults or as a partial."""
+    if isinstance(function, partial):
+        values = [*function.args, *function.keywords.values()]
+    else:
+        values = [
+            *map(_contents, getattr(function, "__closure__", None) or ()),
+            *(getattr(function, "__defaults__", None) or ()),
+        ]
+    return [value for value in values if isinstance(value, Tensor | np.ndarray | float | int | list | tuple | dict)]
+
+
 def _contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
@@ -112,8 +124,10 @@ class Holdings:
         arrays = [v for v in values if type(v) is np.ndarray and v.flags.writeable and v.dtype != object]
         self._arrays = [(array, array.copy()) for array in arrays if array.nbytes <= 2**26]
 
-    def has_drawn(self) -> bool:
-        return any(fingerprint(state_of(generator)) != fingerprint(state) for generator, state in self._generators)
+    def has_drawn(self, but: Any = ()) -> bool:
+        """Whether any generator has moved, except those of the classes in `but`."""
+        moved = (own for own, state in self._generators if fingerprint(state_of(own)) != fingerprint(state))
+        return any(not isinstance(generator, but) for generator in moved)
 
     def has_changed(self) -> bool:
         return self.has_drawn() or any(self._changed_containers()) or any(self._changed_arrays())

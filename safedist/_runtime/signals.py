@@ -21,6 +21,8 @@ class Requests:
     interrupt: bool = False
     doubt: bool = False
     """Whether the ranks' weights should be compared."""
+    lost_rows: bool = False
+    """Whether a batch has fewer rows than it was given samples."""
 
 
 @contextmanager

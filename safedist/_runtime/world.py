@@ -2,8 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Hashable
-from contextlib import nullcontext, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -41,6 +41,7 @@ class _World:
 
 
 _world: _World | None = None
+_is_pretending = False
 
 
 def _current() -> _World:
@@ -53,11 +54,26 @@ def _current() -> _World:
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _is_pretending else 0
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_pretending else 1
+
+
+def is_pretending() -> bool:
+    return _is_pretending
+
+
+@contextmanager
+def pretending_to_be_alone() -> Iterator[None]:
+    """In here this rank is the one process that the job must equal."""
+    global _is_pretending
+    _is_pretending = True
+    try:
+        yield
+    finally:
+        _is_pretending = False
 
 
 def local_rank() -> int:

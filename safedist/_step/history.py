@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from safedist._step.terms import TermKey
+from safedist._step.terms import Reading, TermKey
 
 # The values of torch.amp.GradScaler, which cannot learn of an overflow that only another rank's loss had.
 _FIRST_FP16_SCALE = 2.0**16
@@ -17,6 +17,8 @@ class History:
 
     terms: list[TermKey] = field(default_factory=list)
     """Every term that any rank has returned so far. Collectives have a slot for each."""
+    counted: list[str] = field(default_factory=list)
+    """The cross-entropies in which a label has been ignored."""
     has_idle_parameters: bool = False
     expected_count: float = 1.0
     fp16_scale: float = _FIRST_FP16_SCALE
@@ -30,6 +32,16 @@ class History:
     @property
     def groups(self) -> list[str]:
         return sorted({key.group for key in self.terms})
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.counted)
+
+    def count_labels(self, keys: Iterable[TermKey]) -> None:
+        for key in keys:
+            self.counted.append(key.name)
+            self.terms.remove(key)
+            self.add_terms([key._replace(kind="mean")])
 
     def add_terms(self, keys: Iterable[TermKey]) -> None:
         self.terms = sorted({*self.terms, *keys})

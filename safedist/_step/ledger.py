@@ -27,7 +27,12 @@ class Ledger(NamedTuple):
     """Of the terms that some rank had."""
     counts: dict[TermKey, float]
     unused: list[bool]
+    partly_idle: tuple[int, ...]
+    """The parameters that some ranks used, and others did not."""
     gradient_sum: float
+
+    def with_ignored_labels(self, samples: int) -> list[TermKey]:
+        return [key for key in self.values if key.kind == "labels" and self.counts[key] != samples]
 
     @property
     def losses(self) -> dict[str, float]:
@@ -46,7 +51,7 @@ def exchange_ledger(
     digest = sum(part.digest + part.total for part in window.parts) % 2**32
     rates = optimizers.digest_of_rates(window.optimizer)
     has_new_terms = not set(weighting.totals) <= set(terms)
-    flags = [requests.stop, requests.interrupt, bool(now.doubts), has_new_terms, digest, rates]
+    flags = [requests.stop, requests.interrupt, bool(now.doubts), requests.lost_rows, has_new_terms, digest, rates]
     flags += [key in weighting.totals for key in terms]
     zero = torch.zeros(1, dtype=torch.float64, device=device)
     sums = [sum(table.get(key, ()), zero) for table in (weighting.totals, weighting.counts) for key in terms]
@@ -60,7 +65,7 @@ def exchange_ledger(
     *numbers, checksum = torch.cat([message, gradient_sum[None]]).tolist()
     size = len(terms)
     totals, counts = numbers[:size], numbers[size : 2 * size]
-    stop, interrupt, doubt, new_terms, digests, all_rates, *rest = numbers[2 * size :]
+    stop, interrupt, doubt, lost_rows, new_terms, digests, all_rates, *rest = numbers[2 * size :]
     if digests != digest * ranks:
         _raise_disagreement(window, digest)
     if all_rates != rates * ranks:
@@ -71,8 +76,9 @@ def exchange_ledger(
         if present
     }
     unused = [idle_ranks == ranks for idle_ranks in rest[size:]]
-    agreed = Requests(stop > 0, interrupt > 0, doubt > 0)
-    return Ledger(agreed, new_terms > 0, values, dict(zip(terms, counts, strict=True)), unused, checksum)
+    partly_idle = tuple(index for index, idle_ranks in enumerate(rest[size:]) if 0 < idle_ranks < ranks)
+    agreed = Requests(stop > 0, interrupt > 0, doubt > 0, lost_rows > 0)
+    return Ledger(agreed, new_terms > 0, values, dict(zip(terms, counts, strict=True)), unused, partly_idle, checksum)
 
 
 def _raise_disagreement(window: Window, digest: int) -> None:

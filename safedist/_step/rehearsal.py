@@ -39,21 +39,21 @@ _LONGEST_CONTAINER = 100_000
 
 
 @contextmanager
-def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None) -> Iterator[None]:
-    """With a `loss_fn`, what it changes is noted for the snapshots of real passes."""
+def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None, *, learns: bool = True) -> Iterator[Holdings]:
+    """What `loss_fn` changes is noted for the snapshots of real passes, if the rehearsal `learns`."""
     program, streams, writes = _Program(state, batches, loss_fn), capture_streams(state.device), _Writes()
     leaves = [tensor for tensor in program.tensors if tensor.is_leaf]
     gradients = take_gradients(leaves)
     writes.expect_unseen(program.inputs)
     try:
         with phase(now.phase, mode="rehearsal"), gradient_hooks_held(leaves), writes:
-            yield
+            yield program.holdings
     finally:
         written = writes.undo()
         has_changed = program.restore()
         put_gradients(leaves, gradients)
         restore_streams(streams, state.device)
-    if loss_fn is not None:
+    if learns and loss_fn is not None:
         buffers, inputs = set(map(storage_number, state.model.buffers())), set(map(storage_number, program.inputs))
         written = [tensor for tensor in written if storage_number(tensor) not in buffers]
         if written or has_changed:
@@ -125,8 +125,8 @@ class _Program:
         inputs = list(reachable(batches, lambda value: not isinstance(value, Dataset)))
         self.inputs = [value for value in inputs if isinstance(value, Tensor)]
         roots = [state.model, state.trainer, loss_fn, *state.optimizers.by_name.values()]
-        self._holdings = Holdings([*inputs, *reachable(roots, _is_state)], _LONGEST_CONTAINER)
-        self.tensors = [tensor for tensor in dict.fromkeys(self._holdings.tensors) if not is_lazy(tensor)]
+        self.holdings = Holdings([*inputs, *reachable(roots, _is_state)], _LONGEST_CONTAINER)
+        self.tensors = [tensor for tensor in dict.fromkeys(self.holdings.tensors) if not is_lazy(tensor)]
         self._views = [(tensor.data, tensor.requires_grad) for tensor in self.tensors]
         # It may lie where no attribute leads.
         self._own, own = state.own, state.own.state_dict()
@@ -134,7 +134,7 @@ class _Program:
 
     def restore(self) -> bool:
         """Returns whether anything had changed."""
-        has_changed = self._holdings.restore()
+        has_changed = self.holdings.restore()
         for tensor, (view, requires_grad) in zip(self.tensors, self._views, strict=True):
             if _place_of(tensor) != _place_of(view):
                 tensor.data, has_changed = view, True

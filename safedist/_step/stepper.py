@@ -7,7 +7,7 @@ from typing import Any
 
 from safedist._compat import Inventory
 from safedist._data.feed import measure_parts
-from safedist._data.parts import Part
+from safedist._data.parts import Part, note_size
 from safedist._parallel.tape import recording
 from safedist._runtime.activity import phase
 from safedist._runtime.signals import Requests
@@ -58,6 +58,9 @@ class Stepper:
             samples = sum(part.samples for part in parts)
             with phase("in train_step", samples=samples), recording(), self._state.strategy.stepping(inventory):
                 yield self.current
+        except Exception as error:
+            note_size(error, parts[-1])
+            raise
         finally:
             self.current = None
 
@@ -72,6 +75,12 @@ class Stepper:
                     f"optimize was given {len(batches)} batches, but train_step was given {len(step.parts)}.\n"
                     "Batches are weighted by position: transform each one, but pass a list with as many."
                 )
-            parts = [part._replace(batch=batch) for part, batch in zip(step.parts, batches, strict=True)]
+            pairs = zip(step.parts, batches, strict=True)
+            parts = [part if batch is part.batch else part._replace(batch=batch, origin=None) for part, batch in pairs]
             inventory = step.inventory or Inventory(state.model)
-            yield step, Window(loss_fn, parts, optimizer, inventory, state.device, state.config.precision)
+            yield (
+                step,
+                Window(
+                    loss_fn, parts, optimizer, inventory, state.device, state.config.precision, step.inventory is None
+                ),
+            )

@@ -1,12 +1,15 @@
 """What a loss function returns, as a flat list of named terms."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from safedist._compat import likelihood_behind
+from safedist._parallel.tape import current_tape
+from safedist._runtime.activity import now
 from safedist.collectives import Mean
 from safedist.errors import SafedistError
 
@@ -15,12 +18,29 @@ class TermKey(NamedTuple):
     group: str
     """The top-level key, which `combine` gets a row for."""
     name: str
-    kind: Literal["scalar", "mean"]
+    kind: Literal["scalar", "labels", "mean", "sum"]
+    """`labels` is a cross-entropy with one label for each sample. It is a scalar for as long as none is ignored."""
+
+    @property
+    def is_by_share(self) -> bool:
+        return self.kind in ("scalar", "labels")
+
+
+class Reading(NamedTuple):
+    """How to read a term that is the very result of `cross_entropy` or `nll_loss`."""
+
+    counted: Container[str] = ()
+    """Those in which some label has been ignored."""
+    counts_all: bool = False
+    opaque: Container[str] = ()
+    """Those to take as any other scalar."""
 
 
 class Term(NamedTuple):
     total: Tensor
     count: Tensor | None  # type: ignore[assignment]
+    labels: Tensor | None = None
+    """For the kind `labels`, how many were not ignored."""
 
     @property
     def local_value(self) -> Tensor:
@@ -31,7 +51,7 @@ class Term(NamedTuple):
 Terms = dict[TermKey, Term]
 
 
-def flatten_terms(losses: Any, device: torch.device) -> Terms:
+def flatten_terms(losses: Any, device: torch.device, reading: Reading) -> Terms:
     terms: Terms = {}
 
     def visit(path: tuple[str, ...], value: Any) -> None:
@@ -40,16 +60,32 @@ def flatten_terms(losses: Any, device: torch.device) -> Terms:
                 visit((*path, str(key)), inner)
         elif value is not None:
             path = path or ("loss",)
-            key = TermKey(path[0], "/".join(path), "mean" if isinstance(value, Mean) else "scalar")
-            if any(key.name == other.name for other in terms):
-                raise SafedistError(f"two loss terms are named {key.name}. Rename one.")
-            if isinstance(value, Mean):
-                terms[key] = Term(_number(key.name, value.total, device), _number(key.name, value.count, device))
-            else:
-                terms[key] = Term(_number(key.name, value, device), None)
+            name = "/".join(path)
+            if any(name == other.name for other in terms):
+                raise SafedistError(f"two loss terms are named {name}. Rename one.")
+            kind, term = _read(name, value, device, reading)
+            terms[TermKey(path[0], name, kind)] = term
 
     visit((), losses)
     return terms
+
+
+def _read(name: str, value: Any, device: torch.device, reading: Reading) -> tuple[Any, Term]:
+    if isinstance(value, Mean):
+        return "mean", Term(_number(name, value.total, device), _number(name, value.count, device))
+    scalar = _number(name, value, device)
+    # After all_gather or all_sum, the term may already cover the whole batch.
+    is_readable = isinstance(value, Tensor) and name not in reading.opaque and not current_tape().mixes_samples
+    likelihood = likelihood_behind(value) if is_readable else None
+    if likelihood is None:
+        return "scalar", Term(scalar, None)
+    if likelihood.is_sum:
+        return "sum", Term(scalar, None)
+    is_plain = likelihood.weight is None and likelihood.target.numel() == now.samples
+    if is_plain and not reading.counts_all and name not in reading.counted:
+        return "labels", Term(scalar, None, _number(name, likelihood.total_weight, device))
+    total, count = likelihood.total_and_count()
+    return "mean", Term(_number(name, total, device), _number(name, count.detach(), device))
 
 
 def _number(name: str, value: Any, device: torch.device) -> Tensor:

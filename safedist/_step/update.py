@@ -15,12 +15,14 @@ from safedist._step.gradients import Combine, CombinedGradients, Gradients
 from safedist._step.ledger import Ledger, exchange_ledger
 from safedist._step.optimizers import refuse_foreign_tensors
 from safedist._step.rehearsal import Snapshot, uncompiled
+from safedist._step.terms import TermKey
 from safedist._step.weighting import Weighting
 from safedist._step.window import Window
 
 
 class Update(NamedTuple):
     ledger: Ledger
+    own_terms: list[TermKey]
     applied: bool
     gradient_norm: Tensor | None = None
 
@@ -42,7 +44,7 @@ class Updater:
             gradients, weighting, ledger = self._differentiate(window, reducer, snapshot, combine)
         if not ledger.values:
             take_gradients(reducer.parameters)
-            return Update(ledger, applied=False)
+            return Update(ledger, [*weighting.totals], applied=False)
 
         is_finite = gradients.are_finite(ledger.gradient_sum)
         if window.precision == "fp16":
@@ -55,13 +57,13 @@ class Updater:
             history.skipped_in_a_row += 1
             snapshot.restore_buffers()
             take_gradients(reducer.parameters)
-            return Update(ledger, applied=False)
+            return Update(ledger, [*weighting.totals], applied=False)
 
         history.skipped_in_a_row = 0
         with phase("in the optimizer"):
             norm = state.strategy.clip(reducer.parameters)
             state.optimizers.step(window.optimizer)
-        return Update(ledger, applied=True, gradient_norm=norm)
+        return Update(ledger, [*weighting.totals], applied=True, gradient_norm=norm)
 
     def _differentiate(
         self, window: Window, reducer: Reducer, snapshot: Snapshot, combine: Combine | None
@@ -72,20 +74,21 @@ class Updater:
             weighting, shared = Weighting(self._state, window), (reducer, self._state.config.seed, window.device)
             gradients = CombinedGradients(*shared, history.groups, combine) if combine else Gradients(*shared)
             for part in window.parts:
-                with window.forward(part) as terms:
+                with window.forward(part, history.reading) as terms:
                     gradients.backward(weighting.weigh(part, terms), is_last=part is window.parts[-1])
                 del terms
             with phase("summing gradients"):
                 gradients.start_sum()
                 ledger = exchange_ledger(self._state, window, weighting, gradients, self._requests)
-                if not ledger.has_new_terms:
-                    return gradients, weighting, ledger
                 means = history.means
-                history.add_terms(key for keys in gather_objects("new terms", [*weighting.totals]) for key in keys)
-                # A new scalar had its right weight, and only lacked a slot in the ledger.
-                if history.means == means and not weighting.is_provisional and gradients.can_take(history.groups):
+                if has_new_terms := ledger.has_new_terms:
+                    history.add_terms(key for keys in gather_objects("new terms", [*weighting.totals]) for key in keys)
                     ledger = exchange_ledger(self._state, window, weighting, gradients, self._requests)
-                    return gradients, weighting, ledger
+                history.count_labels(miscounted := ledger.with_ignored_labels(window.samples))
+            # A new scalar had its right weight, and only lacked a slot in the ledger.
+            lacked_weight = history.means != means or weighting.is_provisional or not gradients.can_take(history.groups)
+            if not miscounted and not (has_new_terms and lacked_weight):
+                return gradients, weighting, ledger
             snapshot.restore()
 
     def _reducer_for(self, window: Window) -> Reducer:

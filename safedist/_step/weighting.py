@@ -39,12 +39,12 @@ class Weighting:
             self._share_counts(self._counts_in(part, terms))
         share = part.samples / self._window.samples
         weighted = {}
-        for key, (total, count) in terms.items():
-            is_mean = key.kind == "mean"
-            weighted[key] = total * (self._scale * (self._factors.get(key, 0.0) if is_mean else share))
+        for key, (total, count, labels) in terms.items():
+            factor = share if key.is_by_share else self._factors.get(key, 0.0) if key.kind == "mean" else 1.0
+            weighted[key] = total * (self._scale * factor)
             if part.samples:
-                self.totals[key].append(total.detach() if is_mean else total.detach() * share)
-                self.counts[key] += [] if count is None else [count]
+                self.totals[key].append(total.detach() * share if key.is_by_share else total.detach())
+                self.counts[key] += [value for value in (count, labels) if value is not None]
         return weighted
 
     def correction(self, counts: dict[TermKey, float]) -> float:
@@ -57,7 +57,7 @@ class Weighting:
 
     def _count(self, part: Part) -> Tensor:
         # Gradients stay on, since the loss may take some itself.
-        with self._window.forward(part) as terms:
+        with self._window.forward(part, self._history.reading) as terms:
             return self._counts_in(part, terms)
 
     def _counts_in(self, part: Part, terms: Terms) -> Tensor:

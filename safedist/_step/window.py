@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from safedist._compat import Inventory
-from safedist._data.parts import Part
+from safedist._data.parts import Part, note_size
 from safedist._parallel.tape import recording
 from safedist._runtime.activity import phase
-from safedist._step.terms import Terms, flatten_terms
+from safedist._step.terms import Reading, Terms, flatten_terms
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
@@ -31,6 +31,8 @@ class Window:
     inventory: Inventory
     device: torch.device
     precision: str
+    is_custom: bool
+    """Whether the call comes from a train_step of the user's."""
 
     @property
     def batches(self) -> list[Any]:
@@ -42,12 +44,18 @@ class Window:
         return sum(part.total for part in self.parts)
 
     @contextmanager
-    def forward(self, part: Part, watcher: AbstractContextManager[Any] | None = None) -> Iterator[Terms]:
+    def forward(
+        self, part: Part, reading: Reading, watcher: AbstractContextManager[Any] | None = None
+    ) -> Iterator[Terms]:
         """Backward belongs inside this context, since checkpointed blocks replay their collectives from its tape."""
         with recording(), torch.enable_grad():
             with phase("computing the loss", samples=part.samples), watcher or nullcontext():
-                with autocast(self.device, self.precision):
-                    losses = self.loss_fn(part.batch)
-                terms = flatten_terms(losses, self.device)
+                try:
+                    with autocast(self.device, self.precision):
+                        losses = self.loss_fn(part.batch)
+                except Exception as error:
+                    note_size(error, part)
+                    raise
+                terms = flatten_terms(losses, self.device, reading)
             with phase("in backward", samples=part.samples):
                 yield terms

@@ -1,5 +1,6 @@
 """The project of planted.yaml. Each class takes the name of a fault that makes N processes differ from one."""
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
@@ -36,6 +37,11 @@ class CentreInEvaluation(nn.Module):
 class Noise(nn.Module):
     def forward(self, x):
         return x + torch.randn_like(x)
+
+
+class NumPyNoise(nn.Module):
+    def forward(self, x):
+        return x + torch.from_numpy(np.random.randn(*x.shape))
 
 
 class CentreGradient(nn.Module):
@@ -103,6 +109,8 @@ class Regression(SafeTrainer):
             terms["masked"] = masked.mean()
         if self.has("noise"):
             terms["all"] = (errors * torch.rand_like(errors)).mean()
+        if self.has("NumPy's noise"):
+            terms["all"] = (errors * torch.from_numpy(np.random.rand(*errors.shape))).mean()
         return terms
 
     def eval_step(self, batch):

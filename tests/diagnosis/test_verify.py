@@ -35,13 +35,18 @@ FAULTS = {
         "the output of blocks.0.1 (BatchNorm1d)",
         "batch_norm='sync'",
     ),
-    "a module draws": (["model.second=Noise"], "step 1", "the output of blocks.1.1 (Noise)", "draws random numbers"),
+    "a module draws": (
+        ["model.second=NumPyNoise"],
+        "step 1",
+        "the output of blocks.1.1 (NumPyNoise)",
+        "draws random numbers",
+    ),
     "collating": (["data.fault=centred"], "step 1", "the data", "collate function"),
     "code before the model": (["trainer.fault=centred"], "step 1", "the input of blocks.0.0", "just before it"),
     "a summed term": (["trainer.fault=sum"], "step 1", "the loss term largest", "Mean(total, count)"),
     "a term over its own count": (["trainer.fault=own count"], "step 1", "the loss term masked", "Mean(total, count)"),
     "a later step": (["trainer.fault=sum", "trainer.from_step=1"], "step 2", "the loss term largest", "Mean("),
-    "a term draws": (["trainer.fault=noise"], "step 1", "the loss term all", "draws random numbers"),
+    "a term draws": (["trainer.fault=NumPy's noise"], "step 1", "the loss term all", "draws random numbers"),
     "backward mixes samples": (["model.second=CentreGradient"], "step 1", "the gradient of blocks.1.0.", "a hook"),
     "a buffer": (["model.second=RememberMean"], "step 1", "the value of blocks.1.1.mean", "outside the optimizer"),
     "a metric": (["trainer.fault=batch statistic"], "evaluation", "the metric spread", "how batches are split"),
@@ -64,7 +69,11 @@ def test_a_weight_that_only_another_rank_edits_is_named(pools, tmp_path):
     assert "blocks" not in text
 
 
-@pytest.mark.parametrize("overrides", [[], ["model.first=BatchNorm1d"], ["run.accumulation_steps=2"]], ids=str)
+@pytest.mark.parametrize(
+    "overrides",
+    [[], ["model.first=BatchNorm1d"], ["run.accumulation_steps=2"], ["model.second=Noise", "trainer.fault=noise"]],
+    ids=str,
+)
 def test_the_project_without_a_fault_is_verified(pools, tmp_path, overrides):
     same, text = verify(pools, 3, tmp_path, RECIPE, *overrides)
     assert same, text

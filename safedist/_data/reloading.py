@@ -1,0 +1,77 @@
+"""Having a global batch again, to cut it in another way, without touching the loader that gave it."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.holdings import LONGEST_TO_OPEN, reachable
+
+
+class Reloaded(NamedTuple):
+    """Some consecutive samples of a global batch."""
+
+    cut: Callable[[range], Any]
+    """Makes a batch of those at these places."""
+    samples: list[Any]
+    has_drawn: bool = False
+    """Whether the dataset drew from a generator of its own."""
+
+
+def copy_of(dataset: Any) -> Any:
+    """Its state is its own, and its data is shared."""
+    shared: dict[int, Any] = {}
+    for value in reachable([dataset]):
+        if isinstance(value, Tensor):
+            shared[id(value)] = value
+        elif isinstance(value, np.ndarray):
+            shared[id(value)] = value.view()
+            shared[id(value)].flags.writeable = False
+        elif type(value) in (list, dict) and len(value) > LONGEST_TO_OPEN:
+            shared[id(value)] = (_LazilyCopiedList if type(value) is list else _LazilyCopiedDict)(value)
+    return copy.deepcopy(dataset, shared)
+
+
+class _LazilyCopiedList(list[Any]):
+    def __getitem__(self, index: Any) -> Any:
+        return copy.deepcopy(super().__getitem__(index))
+
+
+class _LazilyCopiedDict(dict[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        return copy.deepcopy(super().__getitem__(key))
+
+
+def digest_of(samples: Any) -> int:
+    """Of the numbers and texts in them, also inside objects of any class."""
+    found = list(reachable([samples], lambda value: not isinstance(value, torch.utils.data.Dataset)))
+    containers = [list(v.values() if isinstance(v, dict) else v) for v in found if isinstance(v, dict | list | tuple)]
+    numbers = [item for items in containers for item in items if isinstance(item, int | float | np.generic)]
+    return fingerprint([numbers, [value for value in found if isinstance(value, Tensor | np.ndarray)]])
+
+
+def joined(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Finished batches as one. Raises ValueError unless each field plainly has a row for each sample."""
+    first = batches[0]
+    if isinstance(first, Tensor | np.ndarray) and first.ndim:
+        if any(batch.shape != (size, *first.shape[1:]) for batch, size in zip(batches, sizes, strict=True)):
+            raise ValueError("its tensors do not have one row of one shape for each sample")
+        return torch.cat(list(batches)) if isinstance(first, Tensor) else np.concatenate(batches)
+    if isinstance(first, Mapping):
+        items = {key: joined([batch[key] for batch in batches], sizes) for key in first}
+        return items if hasattr(first, "default_factory") else type(first)(items)  # type: ignore[call-arg]
+    if isinstance(first, list | tuple):
+        try:
+            fields = [joined(column, sizes) for column in zip(*batches, strict=True)]
+        except ValueError:
+            if list(map(len, batches)) != list(sizes):
+                raise
+            fields = [item for batch in batches for item in batch]
+        return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+    if first is not None and (isinstance(first, str) or len({digest_of([batch]) for batch in batches}) > 1):
+        raise ValueError(f"it holds a {type(first).__name__} that differs between the ranks")
+    return first

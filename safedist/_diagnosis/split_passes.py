@@ -1,0 +1,219 @@
+"""The two passes of the split check: a batch as the ranks share it, and the same samples on one process."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from safedist._compat import BatchNorm, Inventory
+from safedist._data.parts import Part, count_samples, tensors_in
+from safedist._diagnosis.exact_mode import in_float64, widened
+from safedist._diagnosis.steady import Steady
+from safedist._parallel.batch_norm import GlobalBatchNorm
+from safedist._parallel.strategy import take_gradients
+from safedist._parallel.tape import Backward, current_tape
+from safedist._runtime import world
+from safedist._runtime.activity import now
+from safedist._runtime.communication import AbandonedError, gather_objects, giving_up_together
+from safedist._runtime.randomness import derive_seed, seed_streams, stream_marks
+from safedist._state import RunState
+from safedist._step.rehearsal import rehearsal, uncompiled
+from safedist._step.terms import Reading, TermKey
+from safedist._step.window import Window
+
+_PROBES = 4096
+_MOST_BYTES_FOR_GRADIENTS = 2**29
+
+
+class CannotTellError(Exception):
+    """Raised on every rank, with the reason."""
+
+
+class Cut(NamedTuple):
+    """One way of giving samples to this rank."""
+
+    make: Callable[[], Any]
+    samples: int
+    total: int
+
+
+class Trial(NamedTuple):
+    precision: str
+    """That of a TrainerConfig, or "float64"."""
+    with_gradients: bool
+    quantile: float
+    reading: Reading
+
+
+@dataclass
+class Pass:
+    """What one rank saw. Tensors stand as a few numbers, which add up as the tensors do."""
+
+    terms: dict[TermKey, tuple[float, float, Tensor | None]] = field(default_factory=dict)
+    """The weighted total, the count, and the gradient."""
+    trains: set[str] = field(default_factory=set)
+    tensors: dict[str, tuple[Any, Tensor]] = field(default_factory=dict)
+    data: tuple[float, float] = (0, 0)
+    has_other_rows: bool = False
+    draws: Any = None
+    """Where the generators that cannot be held steady ended, or None if they made no draw."""
+    collectives: set[str] = field(default_factory=set)
+    mixes_samples: bool = False
+    has_local_batch_norm: bool = False
+    bytes_made: int = 0
+
+
+def both_passes(
+    state: RunState, window: Window, split: Cut, whole: Cut, roots: Any, trial: Trial
+) -> tuple[list[Pass], list[Pass]]:
+    """Each rank's part of the split pass, and of the whole one."""
+    is_local = state.config.batch_norm == "local"
+    # The user has chosen that difference, and it must not hide the others.
+    with GlobalBatchNorm(state.model).installed(window.inventory) if is_local else nullcontext():
+        parts = _on_all_ranks(lambda: _run(state, window, split, roots, trial))
+    collectives = set().union(*(part.collectives for part in parts))
+    fits = sum(part.bytes_made for part in parts[:3]) <= _MOST_BYTES_FOR_GRADIENTS
+    trial = trial._replace(with_gradients=trial.with_gradients and fits)
+    if collectives - {"allreduce_", "barrier"} or (collectives and any(part.mixes_samples for part in parts)):
+        raise CannotTellError("the loss uses collectives of torch.distributed, which one process cannot repeat")
+    if collectives:
+        # With the whole batch on every rank, a mean that the program takes over the ranks is that of one process.
+        everywhere = whole._replace(total=whole.total * world.size())
+        return parts, _on_all_ranks(lambda: _run(state, window, everywhere, roots, trial))
+
+    def on_first_rank() -> Pass | None:
+        if world.rank() != 0:
+            return None
+        with world.pretending_to_be_alone():
+            return _run(state, window, whole, roots, trial)
+
+    return parts, _on_all_ranks(on_first_rank)[:1]
+
+
+def _on_all_ranks(action: Callable[[], Any]) -> list[Any]:
+    result = problem = None
+    try:
+        with warnings.catch_warnings(action="ignore"), giving_up_together():
+            result = action()
+    except AbandonedError:
+        problem = ""
+    except Exception as error:
+        problem = f"a trial pass raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    results, problems = zip(*gather_objects("a pass of the split check", (result, problem)), strict=True)
+    if any(problem is not None for problem in problems):
+        raise CannotTellError(next(filter(None, problems), "the ranks took different collectives"))
+    return list(results)
+
+
+def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) -> Pass:
+    seen, steady, is_exact = Pass(), Steady(trial.quantile), trial.precision == "float64"
+    with ExitStack() as stack:
+        stack.enter_context(_in_float64(state.model) if is_exact else nullcontext())
+        program = stack.enter_context(rehearsal(state, [roots], window.loss_fn, learns=False))
+        seed_streams(derive_seed(state.config.seed, "split check", now.step), state.device)
+        marks = _unsteady_marks()
+        parameters = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+        with uncompiled(), steady:
+            batch = state.feed.to_device(cut.make())
+            seen.has_other_rows = count_samples(batch) != max(cut.samples, 1)
+            if cut.samples:
+                data = [tensor.detach().to_dense().real.double().nan_to_num(0, 0, 0) for tensor in tensors_in(batch)]
+                seen.data = sum(map(torch.numel, data)), sum(float(values.abs().sum()) for values in data)
+            if world.is_pretending() and not trial.with_gradients:
+                # With no graph, several ranks' samples fit where one rank's did.
+                for parameter in parameters:
+                    parameter.requires_grad_(False)
+            loss_fn = in_float64(window.loss_fn) if is_exact else window.loss_fn
+            part = Part(widened(batch) if is_exact else batch, cut.samples, cut.total)
+            precision = "fp32" if is_exact else trial.precision
+            own = replace(window, loss_fn=loss_fn, parts=[part], precision=precision, inventory=Inventory(state.model))
+            _measure(own, part, parameters, trial, seen)
+        seen.tensors = _summaries(state.model)
+        seen.collectives, seen.bytes_made = steady.collectives, steady.bytes_made
+        seen.has_local_batch_norm = steady.has_local_batch_norm
+        if steady.has_unknown_draws or program.has_drawn(but=torch.Generator):
+            seen.draws = "unknown"
+        elif _unsteady_marks() != marks:
+            seen.draws = _unsteady_marks()
+    return seen
+
+
+def _measure(window: Window, part: Part, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
+    with window.forward(part, trial.reading) as terms:
+        seen.mixes_samples = current_tape().mixes_samples
+        own = list(terms) if part.samples else []
+        for key in sorted({key for keys in gather_objects("the split check's terms", own) for key in keys}):
+            term = terms[key] if key in own else None
+            total = None if term is None else term.total * (part.samples / part.total if key.is_by_share else 1)
+            gradient = None
+            if trial.with_gradients:
+                take_gradients(parameters)
+                Backward([] if total is None else [total]).run(retain_graph=True)
+                gradient = torch.stack([_probe(parameter.grad, window.device) for parameter in parameters]).cpu()
+            if term is not None and total is not None:
+                seen.trains |= {key.name} if total.requires_grad else set()
+                count = 0.0 if term.count is None else float(term.count)
+                seen.terms[key] = float(total.detach()), count, gradient
+            elif gradient is not None and part.samples:
+                # Another rank's term may reach this rank's samples.
+                seen.terms[key] = 0.0, 0.0, gradient
+
+
+def _unsteady_marks() -> tuple[int, int]:
+    marks = stream_marks()
+    return marks["numpy"], marks["random"]
+
+
+@cache
+def _probe_weights() -> Tensor:
+    return torch.linspace(0, 1e4, _PROBES, dtype=torch.float64).square().sin()
+
+
+def _probe(tensor: Tensor | None, device: torch.device) -> Tensor:
+    if tensor is None or tensor.layout != torch.strided:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    values = tensor.reshape(-1)[:: tensor.numel() // _PROBES + 1].real.double()
+    return (values @ _probe_weights()[: len(values)].to(values.device)).to(device)
+
+
+def _summaries(model: nn.Module) -> dict[str, tuple[Any, Tensor]]:
+    """Of each buffer, and of each parameter that is small enough, since a loss may update one by hand."""
+    summaries = {}
+    for path, module in model.named_modules():
+        small = [(n, p) for n, p in module.named_parameters(recurse=False) if p.numel() <= 2**22]
+        for name, tensor in () if isinstance(module, BatchNorm) else (*module.named_buffers(recurse=False), *small):
+            if tensor.layout == torch.strided and not tensor.is_quantized:
+                summaries[f"{path}.{name}".lstrip(".")] = tuple(tensor.shape), _moments(tensor)
+    return summaries
+
+
+def _moments(tensor: Tensor) -> Tensor:
+    values = tensor.detach().reshape(-1).real.double().nan_to_num(0, 0, 0)
+    return torch.stack([values.abs().sum(), values.sum(), _probe(values, values.device)]).cpu()
+
+
+@contextmanager
+def _in_float64(model: nn.Module) -> Iterator[None]:
+    """On copies. A cast would replace the accumulators of the user's parameters."""
+    slots = [
+        (module, name, tensor)
+        for module in model.modules()
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if tensor.is_floating_point() and tensor.dtype != torch.float64
+    ]
+    copies: dict[Tensor, Tensor] = {}
+    try:
+        for module, name, tensor in slots:
+            if tensor not in copies:
+                wide = tensor.detach().double()
+                copies[tensor] = nn.Parameter(wide, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else wide
+            setattr(module, name, copies[tensor])
+        yield
+    finally:
+        for module, name, tensor in slots:
+            setattr(module, name, tensor)

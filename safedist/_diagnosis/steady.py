@@ -1,0 +1,109 @@
+"""Holding a program's random draws steady, so that two passes over the same samples can be compared."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safedist._compat import OperatorMode, arguments_by_name
+from safedist._runtime import communication, world
+from safedist.errors import SafedistError
+
+_MOST_DRAWS = 50_000
+_NORMAL = 0.7
+
+
+class Steady(OperatorMode):
+    """Each draw of torch gives one value, whatever the sample's place or rank. `quantile` is that of a uniform draw."""
+
+    def __init__(self, quantile: float = 0.6) -> None:
+        super().__init__()
+        self._quantile, self._draws = quantile, 0
+        self.has_unknown_draws = False
+        self.collectives: set[str] = set()
+        """Those that the program called through torch.distributed."""
+        self.bytes_made = 0
+        self.has_local_batch_norm = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in getattr(func, "namespace", ""):
+            self._see_collective(func.__name__)
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            return self._draw(func, args, kwargs or {})
+        if _is_batch_norm(func):
+            self.has_local_batch_norm |= arguments_by_name(func, args, kwargs or {}).get("training", False)
+        result = func(*args, **(kwargs or {}))
+        if type(result) is Tensor and result.layout == torch.strided and not getattr(func, "is_view", True):
+            self.bytes_made += result.nbytes
+        return result
+
+    def _see_collective(self, name: str) -> None:
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_filename != communication.__file__:
+            frame = frame.f_back
+        if frame is None:
+            self.collectives.add(name.partition(".")[0])
+            if world.is_pretending():
+                raise SafedistError(f"it calls {name} of torch.distributed only on some batches")
+            communication.proceed_together()
+
+    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self._draws += 1
+        if self._draws > _MOST_DRAWS:
+            raise SafedistError("it draws again until it likes the result, so its draws cannot be held steady")
+        name, given = func.overloadpacket.__name__.rstrip("_"), arguments_by_name(func, args, kwargs)
+        if name == "native_dropout":
+            return given["input"].clone(), torch.ones_like(given["input"], dtype=torch.bool)
+        # Fused attention and cuDNN's RNNs take their dropout as an argument.
+        off: dict[str, Any] = {key: type(given[key])(0) for key in ("dropout_p", "dropout") if key in given}
+        off |= {"training": False} if name.startswith("rrelu") else {}
+        if off:
+            positional = [off.pop(key, value) for key, value in zip(given, args, strict=False)]
+            return func(*positional, **kwargs | {key: value for key, value in off.items() if key in kwargs})
+        result = func(*args, **kwargs)
+        if rule := _RULES.get(name.removesuffix("_like").removesuffix("_functional")):
+            value = rule(given, result, self._quantile)
+            return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
+        self.has_unknown_draws = True
+        return result
+
+
+@cache
+def _is_batch_norm(operator: Any) -> bool:
+    return "batch_norm" in str(operator)
+
+
+def _whole_number(given: dict[str, Any], result: Tensor, quantile: float) -> Any:
+    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    return low + 1 if high is None else low + int((high - low) * quantile)
+
+
+def _likeliest(given: dict[str, Any], result: Tensor, quantile: float) -> Tensor:
+    return given["self"].topk(1 if given["replacement"] else given["num_samples"]).indices
+
+
+# Each gets the arguments, the real result, and the quantile.
+_RULES: dict[str, Callable[[dict[str, Any], Tensor, float], Any]] = {
+    "bernoulli": lambda given, *_: given.get("p", given["self"]) > 0,
+    "rand": lambda given, _, quantile: quantile,
+    "uniform": lambda given, _, quantile: given["from"] + quantile * (given["to"] - given["from"]),
+    "randn": lambda *_: _NORMAL,
+    "normal": lambda given, *_: given["mean"] + _NORMAL * given["std"],
+    "log_normal": lambda given, *_: math.exp(given["mean"] + _NORMAL * given["std"]),
+    "cauchy": lambda given, *_: given["median"] + _NORMAL * given["sigma"],
+    "exponential": lambda given, *_: _NORMAL / given["lambd"],
+    "geometric": lambda *_: 1,
+    "poisson": lambda given, *_: given["self"].round(),
+    "binomial": lambda given, *_: (given["count"] * given["prob"]).round(),
+    "_standard_gamma": lambda given, *_: given["self"],
+    "_sample_dirichlet": lambda given, *_: given["self"] / given["self"].sum(-1, keepdim=True),
+    "randint": _whole_number,
+    "random": _whole_number,
+    "multinomial": _likeliest,
+    # Not the identity, under which mixup would mix nothing.
+    "randperm": lambda given, result, _: torch.arange(len(result) - 1, -1, -1, device=result.device),
+}
