@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from safedist._compat import buffers_of
 from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.holdings import generators_among, set_state, state_of
 
 _SCALARS = (bool, int, float, str, type(None))
 _LONGEST_SETTING = 1000
@@ -19,7 +20,7 @@ _Key = tuple[str, str, str]
 
 
 class ModelChanges:
-    """Frozen layers, modes, settings such as a dropout rate, and tensors that are not saved with the weights.
+    """Frozen layers, modes, settings such as a dropout rate, generators, and tensors that the weights leave out.
 
     A change comes back only where the program still has the value that the run began with.
     """
@@ -54,6 +55,8 @@ class ModelChanges:
             module = modules[path]
             if kind == "trained":
                 module.get_parameter(name).requires_grad_(value)
+            elif kind == "generator":
+                set_state(getattr(module, name), value)
             elif type(value) is list and type(getattr(module, name)) is list:
                 getattr(module, name)[:] = value
             elif kind in ("buffer", "tensor") and _is_like(getattr(module, name, None), value):
@@ -84,6 +87,8 @@ class ModelChanges:
                     yield ("setting", path, name), copy.copy(value), copy.copy(value)
                 elif isinstance(value, Tensor):
                     yield ("tensor", path, name), _mark(value, by_value=True), value
+                elif generators_among([value]):
+                    yield ("generator", path, name), fingerprint(state_of(value)), state_of(value)
                 else:
                     yield ("object", path, name), id(value), None
 

@@ -15,6 +15,7 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         "settings": {name: _settings(own, schedulers.get(name)) for name, own in old["optimizers"].items()},
         "advances": {name: _advances(own, old["progress"]["step"]) for name, own in schedulers.items()},
         "parameters": {},
+        "generators": {},
         "dtypes": {},
     }
     kept = {name: old[name] for name in ("identity", "progress", "own", "ranks")}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
+from safedist._runtime.holdings import generators_among, set_state, state_of
 from safedist._runtime.notices import warn
 from safedist._step.optimizers import Optimizers
 from safedist.errors import SafedistError
@@ -53,6 +54,7 @@ class OptimizerState:
                 name: [[names.get(p) for p in group["params"]] for group in own.param_groups]
                 for name, own in optimizers
             },
+            "generators": {name: list(map(state_of, _generators_of(own))) for name, own in optimizers},
             "dtypes": {name: [str(p.dtype) for p in _held(own)] for name, own in optimizers},
         }
 
@@ -70,6 +72,8 @@ class OptimizerState:
         lines = []
         for name, optimizer in self._optimizers.by_name.items():
             _lay_out_state(optimizer, state["optimizers"][name], state["dtypes"].get(name))
+            for generator, saved in zip(_generators_of(optimizer), state["generators"].get(name, ()), strict=False):
+                set_state(generator, saved)
             runs = self._runs[name] = state["settings"][name]
             differences = list(_differences(runs, self._programs[name]))
             if self._policy == "new":
@@ -169,6 +173,11 @@ def _add_missing_state(optimizer: Optimizer) -> None:
 
 def _held(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _generators_of(optimizer: Optimizer) -> list[Any]:
+    """One that adds noise needs its own to stay alike on all ranks, and its state dict leaves that out."""
+    return generators_among(vars(optimizer).values())
 
 
 def _lay_out_state(optimizer: Optimizer, saved: dict[str, Any], dtypes: list[str] | None) -> None:

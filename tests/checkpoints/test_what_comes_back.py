@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.training.cases import Case, CaseTrainer, assert_close, collected_warnings, rows
+from tests.training.cases import Case, CaseTrainer, assert_close, collected_warnings, error_of, rows
 
 
 def resume(case):
@@ -130,6 +130,74 @@ class Growing(Case):
 def test_a_parameter_group_that_was_added(pools, tmp_path, settings):
     expected = Growing(**settings).expected()
     assert_resumes(pools[2], Growing, tmp_path, 4, expected, unused_parameters="ignore", **settings)
+
+
+class OwnFunction(Growing):
+    def before_step(self, model, step):
+        super().before_step(model, step)
+        if step == 2:
+            self.rates.lr_lambdas[1] = lambda step: 0.5
+
+
+def test_an_added_groups_own_function_is_asked_for(pools, tmp_path):
+    settings = {"output_dir": tmp_path, "schedule": "lambda", "unused_parameters": "ignore"}
+    pools[1].run(resume, OwnFunction(steps=4, **settings))
+    assert "Append it to scheduler.lr_lambdas" in error_of(pools[1], OwnFunction(**settings), resume)
+
+
+class Faster(Growing):
+    from_step = 0
+
+    def optimizer(self, model):
+        super().optimizer(model).param_groups[0]["lr"] *= 1 if self.from_step else 3
+        return self.sgd
+
+    def before_step(self, model, step):
+        super().before_step(model, step)
+        if step == self.from_step > 0:
+            self.sgd.param_groups[0]["lr"] *= 3
+            self.rates.base_lrs[0] *= 3
+
+
+def test_an_added_group_keeps_its_rate_under_new_settings(pools, tmp_path):
+    settings = {"output_dir": tmp_path, "schedule": "lambda", "unused_parameters": "ignore"}
+    pools[1].run(resume, Growing(steps=4, **settings))
+    ((weights, _),) = pools[1].run(resume, Faster(resume_settings="new", **settings))
+    assert_close(weights, Faster(from_step=4, schedule="lambda").expected())
+
+
+class Jitter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.scale = np.random.default_rng(0), random.Random(0)
+
+    def forward(self, x):
+        return x * self.scale.uniform(0.5, 1.5) + self.shift.normal()
+
+
+class Langevin(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.05)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data += 0.01 * torch.randn(parameter.shape, generator=self.generator)
+
+
+class Noisy(Case):
+    steps, samples = 5, 21
+
+    def model(self):
+        return super().model().append(Jitter())
+
+    def optimizer(self, model):
+        return Langevin(model.parameters())
+
+
+def test_the_generators_of_a_module_and_an_optimizer(pools, tmp_path):
+    assert_resumes(pools[2], Noisy, tmp_path, 2, Noisy().expected())
 
 
 class Order:
