@@ -520,6 +520,87 @@ case(
 case("segmentation", "only-boxes", refused("has a box but no outline"), photos("{s}/{n}.jpg"), yolo("{s}/{n}.txt"))
 
 
+def split_table(path, header, row, items=ITEMS):
+    return text(path, header, *(row.format(n=one.number, s=one.split) for one in items))
+
+
+LETTERED = photos("a/{n}.jpg"), masks("b/{n}.png")
+case(
+    "segmentation",
+    "mask-column-first",
+    MASKS,
+    *LETTERED,
+    split_table("all.csv", "mask,image,split", "b/{n}.png,a/{n}.jpg,{s}"),
+)
+case(
+    "segmentation",
+    "row-of-no-split",
+    refused("all.csv, line 3: the column of splits"),
+    *LETTERED,
+    split_table(
+        "all.csv",
+        "image,mask,split",
+        "a/{n}.jpg,b/{n}.png,{s}",
+        [ITEMS[0], ITEMS[1]._replace(split="trian"), *ITEMS[2:]],
+    ),
+)
+case(
+    "segmentation",
+    "empty-list",
+    refused("val_list.txt lists no images"),
+    *PARALLEL,
+    lists("{s}_list.txt", "{n}"),
+    text("val_list.txt"),
+)
+case(
+    "segmentation",
+    "unlabelled-test-list",
+    unsplit(MASKS),
+    photos("images/{n}.jpg"),
+    masks("masks/{n}.png", USED),
+    text("train.txt", *map(str, range(1, 9))),
+    text("test.txt", "9", "10"),
+)
+case(
+    "segmentation",
+    "train-ids",
+    MASKS,
+    photos("leftImg8bit/{s}/ulm/ulm_{n}_19_leftImg8bit.png"),
+    masks("gtFine/{s}/ulm/ulm_{n}_19_gtFine_labelTrainIds.png"),
+)
+case(
+    "segmentation",
+    "scenes-called-objects",
+    MASKS,
+    photos("images/{s}/object_{n}/0.jpg"),
+    masks("masks/{s}/object_{n}/0.png"),
+)
+case(
+    "depth",
+    "beside-labels",
+    DEPTHS,
+    photos("image/{s}/{n}.png", val="valid"),
+    each("depth/{s}/{n}.png", lambda one: depth_units(1, 8, 1000), val="valid"),
+    masks("label/{s}/{n}.png", val="valid"),
+)
+case(
+    "detection",
+    "classes-of-characters",
+    BOXES | {"classes": ["#", ","]},
+    photos("{s}/{n}.jpg"),
+    yolo("{s}/{n}.txt"),
+    text("classes.txt", "#", ","),
+)
+case(
+    "detection",
+    "test-list-and-val-folder",
+    BOXES,
+    photos("{s}/{n}.jpg"),
+    voc("{s}/{n}.xml"),
+    lists("{s}.txt", "{n}", val="other"),
+)
+
+
 def palettes_in_another_order(root):
     for scene in ITEMS:
         image = Image.fromarray(2 - scene.mask())
@@ -739,3 +820,5 @@ case(
     people("{i}/t{c}/0.jpg"),
 )
 case("reid", "names-of-nothing", refused("data.name_pattern"), people("{p}/{n}.jpg"))
+case("reid", "one-shot-for-each-camera", HELD_OUT, people("cam_{c}/person_{i:04}.png"))
+case("reid", "frames-of-videos", refused("data.name_pattern"), people("video{i}_{n}.jpg"))

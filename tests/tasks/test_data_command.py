@@ -93,9 +93,10 @@ def recipe_for(task, folder, *settings):
 def test_two_ranks_say_what_they_read_then_train_and_score(pools, tmp_path, task):
     writer, _, score = NEWLY_READ[task]
     truth = writer(tmp_path / "set")
-    (stdout, said, _), (_, others, _) = pools[2].run(captured, jobs.train, recipe_for(task, tmp_path), None)
+    (stdout, said, warned), (_, others, _) = pools[2].run(captured, jobs.train, recipe_for(task, tmp_path), None)
     assert f"{truth['train']} to train, {truth['val']} to validate" in said.partition("training in")[0]
     assert "to train" not in others
+    assert "no sample predictions" not in warned
     assert np.isfinite(json.loads(stdout)[score])
 
 

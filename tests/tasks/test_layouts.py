@@ -1,12 +1,17 @@
 """Folders as people have them are read right, or refused with a cure that works."""
 
+import io
+import json
 import re
 import shutil
+from base64 import b64encode
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from safedist import SafedistError
-from tests.tasks.layouts import LAYOUTS, write
+from tests.tasks.layouts import LAYOUTS, portrait, save, write
 from tests.tasks.more_layouts import MORE
 from tests.tasks.truths import assert_true, read
 
@@ -123,3 +128,40 @@ def test_a_link_to_a_folder_above_adds_nothing(tmp_path):
     truth = WRITERS["detection-labelme"][1](tmp_path)
     (tmp_path / "again").symlink_to(tmp_path)
     assert_read_right("", "detection", tmp_path, truth)
+
+
+def test_a_few_identities_may_have_the_names_of_splits(tmp_path):
+    for identity, name in enumerate(["train", "Val Smith", *"abcdefghijklmn"]):
+        for shot in range(2):
+            save(tmp_path / f"{name}/{shot}.jpg", portrait(identity, shot))
+    assert_true(read("reid", tmp_path)[0].data_summary(full=False), {"train": 16, "val": 16, "identities": 8})
+
+
+def test_shapes_cover_the_areas_worked_out_on_paper(tmp_path):
+    patch = io.BytesIO()
+    Image.new("L", (5, 4), 1).save(patch, "PNG")
+    drawn = [
+        {"label": "a", "shape_type": "circle", "points": [[20, 20], [20, 30]]},
+        {
+            "label": "b",
+            "shape_type": "mask",
+            "points": [[50, 2], [54, 5]],
+            "mask": b64encode(patch.getvalue()).decode(),
+        },
+        {"label": "c", "shape_type": "point", "points": [[1, 1]]},
+    ]
+    shapes = '<box label="a" xtl="10" ytl="20" xbr="40" ybr="30" rotation="90"/>'
+    shapes += '<mask label="b" rle="1, 3, 2" left="50" top="2" width="3" height="2"/>'
+    images = [f'<image name="{name}.png">{shapes}</image>' for name in "12"]
+    write(tmp_path / "cvat/all.xml", ["<annotations>", *images, "</annotations>"])
+    for name in "12":
+        write(tmp_path / f"labelme/{name}.json", [json.dumps({"shapes": drawn})])
+        for tool in ("cvat", "labelme"):
+            save(tmp_path / f"{tool}/{name}.png", np.zeros((48, 64, 3), np.uint8))
+
+    labelme, cvat = (
+        read("segmentation", tmp_path / tool)[0].val_loader.dataset[0][1].numpy() for tool in ("labelme", "cvat")
+    )
+    assert ((labelme == 1).sum(), (labelme[2:6, 50:55] == 2).sum()) == (pytest.approx(100 * np.pi, rel=0.02), 20)
+    assert (cvat == 1).sum() == (cvat[10:40, 20:30] == 1).sum() == 300
+    assert np.argwhere(cvat == 2).tolist() == [[2, 51], [2, 52], [3, 50]]

@@ -8,7 +8,7 @@ from PIL import Image
 
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory
-from safedist.tasks._folders.lists import Listing, Locator, cut_paths, path_readings
+from safedist.tasks._folders.lists import Listing, Locator, cells, cut_paths, path_readings
 from safedist.tasks._folders.names import terms
 from safedist.tasks._folders.pairing import Sides
 from safedist.tasks._images import read_map, read_rgb
@@ -43,7 +43,9 @@ def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root
     targets = Locator(inventory, listing, [target_root] if target_root else starts, sides.names_a_target)
     pairs, without_map = [], []
     columns: dict[int, tuple[int, int]] = {}
-    for number, line in listing.rows():
+    rows = listing.rows()
+    header = cells(listing.lines[-len(rows) - 1][1]) if len(rows) < len(listing.lines) else []
+    for number, line in rows:
         paths, rest = cut_paths(line)
         if len(paths) == 1 and _NO_MAP.match(rest):
             without_map.append(paths[0])
@@ -54,7 +56,7 @@ def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root
                 "Mend or remove it."
             )
         if len(paths) not in columns:
-            columns[len(paths)] = _columns(paths, sides)
+            columns[len(paths)] = _columns(line, header, sides)
         first, second = columns[len(paths)]
         image, target = (
             _find(locator, line, paths, column) for locator, column in ((images, first), (targets, second))
@@ -75,9 +77,13 @@ def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root
     return pairs
 
 
-def _columns(paths: list[str], sides: Sides) -> tuple[int, int]:
-    """Those of the image and the map: the first two, unless the words in the paths say otherwise."""
-    own = [set(terms(path)) for path in paths]
+def _columns(line: str, header: list[str], sides: Sides) -> tuple[int, int]:
+    """Those of the image and the map: the first two, unless the words in the paths or their headers say otherwise."""
+    paths = cut_paths(line)[0]
+    titles = [title for title, cell in zip(header, cells(line), strict=False) if cut_paths(cell)[0]]
+    own = [
+        {*terms(path), *terms(titles[column] if len(titles) == len(paths) else "")} for column, path in enumerate(paths)
+    ]
     shared = set.intersection(*own)
     maps = [
         column
@@ -86,7 +92,7 @@ def _columns(paths: list[str], sides: Sides) -> tuple[int, int]:
     ]
     if maps == [0] and (own[1] - shared) & sides.images:
         return 1, 0
-    return 0, 1 if len(paths) == 2 or not maps[-1:] or maps == [0] else next(column for column in maps if column)
+    return 0, min((column for column in maps if column), key=lambda column: bool(own[column] & sides.second), default=1)
 
 
 def _find(locator: Locator, line: str, paths: list[str], column: int) -> Path | None:

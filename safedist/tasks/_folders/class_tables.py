@@ -13,6 +13,7 @@ from safedist.tasks._files import composed, read_lines, read_text
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.lists import cells, cut_paths, separator_of
 from safedist.tasks._folders.names import terms
+from safedist.tasks._warnings import warn_about
 
 AUTO = "auto"
 Colour = tuple[int, int, int]
@@ -20,6 +21,7 @@ _SUBJECTS = {"class", "classes", "label", "labels", "name", "names", "category",
 _SUBJECTS |= {"color", "colors", "colour", "colours", "object", "objects"}
 _QUALIFIERS = {"map", "mapping", "list", "dict", "info", "id", "ids", "idx", "index", "to", "table", "seg", "darknet"}
 _QUALIFIERS |= {"obj", "mask", "rgb", "codes", "definitions"}
+_GENERAL_NAMES = ("data", "dataset", "config", "meta", "notes")
 _NAME_COLUMNS = ("name", "classname", "classnames", "labelname", "readable", "title", "class", "label", "category")
 _VALUE_COLUMNS = (
     "pixelvalue",
@@ -85,8 +87,10 @@ def find_class_table(inventory: Inventory, setting: str | None, *, colours: bool
         if not (rows := _read(path)):
             raise SafedistError(f"data.class_file: {path} names no classes. Put the name of a class on each line.")
         return _checked(ClassTable(path, rows))
-    tables = [ClassTable(path, rows) for path in _candidates(inventory) if (rows := _read(path))]
-    tables = [table for table in tables if not _is_about_images(table, inventory)]
+    found = [ClassTable(path, _read(path)) for path in _candidates(inventory)]
+    tables = [table for table in found if table.rows and not _is_about_images(table, inventory)]
+    unread = [table.path for table in found if not table.rows and table.path.stem.lower() not in _GENERAL_NAMES]
+    inventory.notes.leave_out("tables of classes that cannot be read", unread, warn=not tables)
 
     def rank(table: ClassTable) -> tuple[bool, bool, int, bool]:
         name, lacks_colours = table.path.name.lower(), table.rows[-1].colour is None
@@ -110,6 +114,10 @@ def _object_names(table: ClassTable) -> list[str]:
 
 def object_classes(inventory: Inventory, setting: str | None, used: set[str]) -> list[str]:
     """For labels that give names: in the order of the set's table if that has them all, or else sorted."""
+    # A slip of the shift key makes a new class.
+    spellings = Counter(name.casefold() for name in used)
+    alike = sorted(name for name in used if spellings[name.casefold()] > 1)
+    warn_about("these names differ only in case, and are taken as different classes", alike)
     table = find_class_table(inventory, setting)
     if table is None:
         return sorted(used)
@@ -134,11 +142,10 @@ def _candidates(inventory: Inventory) -> list[Path]:
         for path in inventory.files(".txt", ".csv", ".tsv", ".json", ".yaml", ".yml")
         if not inventory.has_stem(path.stem)
     ]
-    general = ("data", "dataset", "config", "meta", "notes")
     named = [
         path
         for path in texts
-        if is_named_so(path) or (path.stem.lower() in general and path.suffix in (".json", ".yaml"))
+        if is_named_so(path) or (path.stem.lower() in _GENERAL_NAMES and path.suffix in (".json", ".yaml"))
     ]
     return named + inventory.files(".names", ".labels", ".pbtxt")
 
@@ -218,7 +225,7 @@ def _colour(written: Any) -> Colour | None:
     if found := re.fullmatch(r"#?([0-9a-fA-F]{6})", text):
         red, green, blue = bytes.fromhex(found[1])
         return red, green, blue
-    found = re.fullmatch(_RGB, text)
+    found = re.fullmatch(_RGB, re.sub(r"\.0+\b", "", text))
     return (int(found["r"]), int(found["g"]), int(found["b"])) if found else None
 
 
@@ -231,7 +238,8 @@ def _from_lines(lines: list[str]) -> list[ClassRow]:
         counts = not values or 0 in values or values == list(range(1, len(rows) + 1))
         if rows and len(rows) == len(lines) and counts and len({row.name for row in rows}) == len(rows):
             return rows
-    return [ClassRow(class_name(line)) for line in lines]
+    # Several columns of which none is understood are no list of names.
+    return [] if all(line.count("\t") > 1 for line in lines) else [ClassRow(class_name(line)) for line in lines]
 
 
 def _from_settings(path: Path) -> list[ClassRow]:

@@ -23,24 +23,35 @@ _PATH_END = re.compile(rf"""(?:{_ENDINGS.replace(".", r"[.]")})(?=["'\s,;]|$)"""
 _EDGES = " \t,;\"'"
 # Column names, such as `image,label`: a path would have a dot or a slash, and a row a number.
 _HEADER = re.compile(r"(?:[^\d./\\]|(?<=[A-Za-z_])\d(?!\d))+")
-_BOTH_SIDES = (b"train", b"vali?d?|eval|test|query|probe")
+_BOTH_SIDES = (b"train", b"vali?d?|eval|test|query|probe|split")
 _LOOK = 20
 _SPLIT_TABLE_WORDS = frozenset({"split", "splits", "partition", "partitions"})
 
 
 @dataclass(frozen=True)
 class Listing:
-    """A list file, or the part of a table or JSON file that belongs to the split `name`."""
+    """A list file, or the part of a table or JSON file that belongs to the split `name`.
+
+    `stray` is a row of that table which belongs to no split.
+    """
 
     path: Path
     name: str
     part: tuple[tuple[int, str], ...] | None = None
+    stray: int | None = None
 
     @cached_property
     def lines(self) -> Lines:
         """Without comments and empty rows."""
+        if self.stray:
+            raise SafedistError(
+                f"{self.path}, line {self.stray}: the column of splits holds none of train, val and test. "
+                "Correct or remove the row."
+            )
         lines = read_lines(self.path) if self.part is None else self.part
-        return [(number, line) for number, line in lines if line.strip(_EDGES) and not line.startswith("#")]
+        # A cell may start with the mark too, as a spreadsheet's #N/A does.
+        comment = "# " if self.path.suffix.lower() == ".csv" else "#"
+        return [(number, line) for number, line in lines if line.strip(_EDGES) and not line.startswith(comment)]
 
     @cached_property
     def first_lines(self) -> list[str]:
@@ -119,14 +130,19 @@ def _parts_of_table(path: Path) -> list[Listing]:
         return []
     lines = Listing(path, path.stem).lines
     rows = [(number, line, cells(line)) for number, line in lines]
-    for column in range(len(rows[-1][2]) if rows else 0):
+    for column in range(max((len(row) for _, _, row in rows), default=0)):
         parts = defaultdict(list)
         for number, line, row in rows:
-            if column < len(row) and _names_a_split(row[column]):
+            if column < len(row):
                 parts[row[column].lower()].append((number, line))
-        if "train" in map(kind_of, parts) and len(parts) > 1 and 2 * sum(map(len, parts.values())) > len(rows):
-            header = [(number, line) for number, line in lines[:2] if is_header(line) and not cut_paths(line)[0]][:1]
-            return [Listing(path, name, tuple(dict.fromkeys(header + part))) for name, part in parts.items()]
+        splits = {name: part for name, part in parts.items() if _names_a_split(name)}
+        are_most = len(splits) > 1 and 2 * sum(map(len, splits.values())) > len(rows)
+        if "train" in map(kind_of, splits) and (are_most or "split" in parts):
+            others = sorted(row for name, part in parts.items() if name not in splits for row in part)
+            first = min(part[0] for part in splits.values())
+            header = [row for row in others if row < first and is_header(row[1])][-1:]
+            strays = [number for number, line in others if not is_header(line)]
+            return [Listing(path, name, (*header, *part), min(strays, default=None)) for name, part in splits.items()]
     return []
 
 

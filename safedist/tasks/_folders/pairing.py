@@ -165,7 +165,7 @@ def _folder(name: str, parts: list[str], with_targets: set[tuple[str, ...]], sid
         elif tuple(parts[:end]) in with_targets and end > 0 and is_target:
             role_words, is_target = frozenset(terms(part)), False
         elif not sides.roles.isdisjoint(terms(part)):
-            role_words = (role_words if is_target else frozenset()).union(terms(part))
+            role_words = role_words.union(terms(part))
         if not sides.roles.isdisjoint(terms(part)):
             numbers |= set() if any(sides.patterns) else {term for term in rest if term.isdecimal()}
         elif rest and not kind_of(part):

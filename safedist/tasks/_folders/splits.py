@@ -151,6 +151,8 @@ class SplitLists:
             )
 
     def _lists_images(self, listing: Listing) -> bool:
+        if not listing.first_lines:
+            return _NOT_LISTS.isdisjoint(terms(listing.name))  # Reading it will say that it is empty.
         return any(self._entry(line) or self.images_below(line) for line in listing.first_lines)
 
     def _entry(self, line: str) -> str | None:
@@ -235,7 +237,11 @@ def _by_lists(
             raise SafedistError(
                 f"{key}: there is no list {name.removesuffix('.txt')}.txt under {inventory.root}. Name one that is."
             )
-    if rule.validates and (val_list is None or (not rule.val and kind_of(val_list.name) == "test")):
+    is_test = val_list is not None and not rule.val and kind_of(val_list.name) == "test"
+    if is_test and train and set(val).isdisjoint(folders.named(EVERYTHING)):
+        inventory.notes.changed.append("the test list no longer validates, since its images have no labels")
+        val = []
+    if rule.validates and (val_list is None or is_test):
         listed, kinds = set(train), ("val", "eval") if val_list else HELD_OUT
         in_folders = folders.named(rule.val) if rule.val else folders.held_out(kinds)
         if unlisted := [image for image in in_folders if image not in listed]:

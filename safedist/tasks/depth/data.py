@@ -31,10 +31,10 @@ SIDES = Sides(
     cameras=vocabulary("rgb color colour"),
     targets=vocabulary("depth dep dpt gt groundtruth truth label target"),
     never=vocabulary(
-        "mask valid conf confidence normal disp disparity inverse inv seg semantic instance class flow vis viz "
+        "mask conf confidence normal disp disparity inverse inv seg semantic instance class flow vis viz "
         "visualization colormap colorized preview pred prediction ir infrared velodyne sparse"
     ),
-    second=vocabulary("color colour rgb"),
+    second=vocabulary("color colour rgb label target"),
 )
 _SAMPLED = 8
 

@@ -105,6 +105,9 @@ def read_tables(reading: Reading, files: list[Path]) -> Splits:
             sources[image], rows[image] = path, listed
     boxes = {image: [row for row in listed if _is_object(row, inventory)] for image, listed in rows.items()}
     every = [row for listed in boxes.values() for row in listed]
+    if len({"class" in row.fields for row in every}) > 1:
+        place = next(row.place for row in every if "class" not in row.fields)
+        raise SafedistError(f"{place} has no column of classes, as the other files have. Add one.")
     names, labels = _classes(reading, {_class_of(row) for row in every})
     are_shares = all(abs(value) <= 1.5 for row in every for value in _numbers(row))
 

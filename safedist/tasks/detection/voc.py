@@ -1,7 +1,6 @@
 """Reading Pascal VOC: an XML file for each image."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -9,7 +8,6 @@ from xml.etree import ElementTree
 
 from safedist import SafedistError
 from safedist.tasks._folders.class_tables import class_name, object_classes
-from safedist.tasks._warnings import warn_about
 from safedist.tasks.detection.records import Box, Reading, Record, Splits, around, checked_size, numbers, read_xml
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -25,11 +23,6 @@ def read_voc(reading: Reading, files: list[Path]) -> Splits:
     )
     used = {class_name(_text(item, "name")) for tree in trees.values() for item in tree.findall("object")} - {""}
     names = object_classes(inventory, reading.class_file, used)
-
-    # Without a list of classes to check against, a slip of the shift key makes a new one.
-    spellings = Counter(name.casefold() for name in names)
-    alike = [name for name in names if spellings[name.casefold()] > 1]
-    warn_about("these names differ only in case, and are taken as different classes", alike)
 
     def record(image: Path) -> Record:
         path = labels.get(image)

@@ -23,6 +23,7 @@ _BEFORE_CAMERA = re.compile(
 )
 _MARKED = re.compile(r"(?<![a-z])(?:pid|id|person|p)[_-]?(-1|\d{1,18})(?=[_-])", re.IGNORECASE)
 _LEADING = re.compile(r"[a-z]{0,12}[_-]??(-1|\d{1,18})[_ -]+\w.*", re.IGNORECASE)
+_PERSON = re.compile(r"(?:person|id)[_-]?(\d{1,18})", re.IGNORECASE)
 _WORDS_THEN_NUMBER = re.compile(r"(\D+?)[_ -]*\(?\d+\)?")
 # The number of a video or a frame, or a date.
 _NOT_AN_IDENTITY_FIRST = re.compile(
@@ -121,7 +122,7 @@ def _from_names(inventory: Inventory, paths: Sequence[Path]) -> list[str]:
     if named := clearly_named(paths):
         return named
     stems = [_CAMERA.sub("", path.stem).strip("_- ") for path in paths]
-    for pattern in (_LEADING, _WORDS_THEN_NUMBER):
+    for pattern in (_LEADING, _PERSON, _WORDS_THEN_NUMBER):
         found = [plain(match[1]) for stem in stems if (match := pattern.fullmatch(stem))]
         if (
             len(found) == len(paths)

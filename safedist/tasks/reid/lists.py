@@ -28,12 +28,14 @@ _CAMERA_COLUMNS = ("camid", "cameraid", "camera", "cam", "cid")
 def lists_images(inventory: Inventory, listing: Listing) -> bool:
     own = set(terms(listing.name))
     is_named = any(role_of(listing.name)) or own & {"label", "labels", "list"} or listing.path.suffix.lower() != ".txt"
+    if any(role_of(listing.name)) and not listing.first_lines:
+        return True  # Reading it will say that it is empty.
     entries = (entry for line in listing.first_lines for entry in _entries(line))
     return bool(is_named) and "submission" not in own and any(map(inventory.has_image, entries))
 
 
 def has_identities(listing: Listing) -> bool:
-    return len(cells(listing.lines[-1][1])) > 1
+    return any(len(cells(line)) > 1 for line in listing.first_lines[-1:])
 
 
 def read_list(inventory: Inventory, listing: Listing) -> list[Seen]:
@@ -47,9 +49,12 @@ def read_list(inventory: Inventory, listing: Listing) -> list[Seen]:
         for names in (_IDENTITY_COLUMNS, _CAMERA_COLUMNS)
     )
     side = role_of(listing.name).side
-    locator = Locator(
-        inventory, listing, [listing.path.parent, inventory.root], lambda name: role_of(name).side == side
-    )
+
+    def suits(folder: str) -> bool:
+        role = role_of(folder)
+        return role.side == side or (side is not None and role == ("test", None))
+
+    locator = Locator(inventory, listing, [listing.path.parent, inventory.root], suits)
     seen = []
     for number, line in lines:
         entries, where = _entries(line), f"{listing.path}, line {number}"

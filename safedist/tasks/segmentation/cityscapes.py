@@ -25,6 +25,8 @@ def read_folders(inventory: Inventory, rule: SplitRule) -> Pairs | None:
     top = inventory.root / min(tops, default="")
     if not tops or rule.train or (inventory.root / TRAIN_LIST).exists() or not (top / "gtFine").is_dir():
         return None
+    if not any(path.stem.endswith("_gtFine_labelIds") for path in inventory.pictures):
+        return None
     inventory.notes.layout, inventory.notes.split = "Cityscapes", "train to train, val to validate"
     pairs = Pairs(_read_split(top, "train"), _read_split(top, "val") if rule.validates else [])
     used = {path for pair in pairs.train + pairs.val for path in pair}
