@@ -40,7 +40,8 @@ def long_form(summary: dict[str, Any]) -> str:
 def short_form(summary: dict[str, Any]) -> str:
     facts = [f"{summary['train']:,} to train", f"{summary['val']:,} to validate"]
     facts += [f"{summary[key]:,} {key}" for key in ("identities", "objects") if key in summary]
-    facts += [f"{len(summary['classes'])} classes ({listing(summary['classes'], 5)})"] if "classes" in summary else []
+    if names := summary.get("classes"):
+        facts.append(f"{len(names)} {'classes' if len(names) > 1 else 'class'} ({listing(names, 5)})")
     lines = [
         f"data: {summary['layout']}",
         *(summary[key] for key in ("scale", "split") if key in summary),

@@ -524,6 +524,15 @@ def split_table(path, header, row, items=ITEMS):
     return text(path, header, *(row.format(n=one.number, s=one.split) for one in items))
 
 
+case(
+    "segmentation",
+    "list-for-each-side",
+    MASKS,
+    photos("images/{n}.jpg"),
+    masks("masks/{n}.png"),
+    lists("{s}_images.txt", "images/{n}.jpg"),
+    lists("{s}_masks.txt", "masks/{n}.png"),
+)
 LETTERED = photos("a/{n}.jpg"), masks("b/{n}.png")
 case(
     "segmentation",
@@ -822,3 +831,19 @@ case(
 case("reid", "names-of-nothing", refused("data.name_pattern"), people("{p}/{n}.jpg"))
 case("reid", "one-shot-for-each-camera", HELD_OUT, people("cam_{c}/person_{i:04}.png"))
 case("reid", "frames-of-videos", refused("data.name_pattern"), people("video{i}_{n}.jpg"))
+case(
+    "reid",
+    "lists-of-identities",
+    SEARCH,
+    people("cam{c}/{i:04}/1.jpg"),
+    text("exp/train_id.txt", "1,2,3,4,5"),
+    text("exp/test_id.txt", "6,7,8"),
+)
+case(
+    "reid",
+    "lists-of-folders",
+    SEARCH,
+    people("n{i}/{c}.jpg"),
+    text("train.txt", *(f"n{i}" for i in range(1, 6))),
+    text("val.txt", "n6", "n7", "n8"),
+)

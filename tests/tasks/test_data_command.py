@@ -132,5 +132,7 @@ def test_resuming_names_a_split_that_changed_and_only_that(pools, tmp_path):
 def test_a_change_of_the_rules_is_told_only_to_runs_of_the_first_release(tmp_path):
     layouts.train_eval_folders(tmp_path)
     data, recipe = read("detection", tmp_path)[0], {"data": {"root": str(tmp_path)}}
-    assert data.data_changes(recipe, None, True) == ["the split is now images/train to train, images/eval to validate"]
+    assert data.data_changes(recipe, None, True) == [
+        "the split is now images/train for training, images/eval for validation"
+    ]
     assert data.data_changes(recipe, data.data_summary(full=False), True) == []

@@ -12,7 +12,7 @@ from PIL import Image
 
 from safedist import SafedistError
 from tests.tasks.layouts import LAYOUTS, portrait, save, write
-from tests.tasks.more_layouts import MORE
+from tests.tasks.more_layouts import MORE, masks, photos
 from tests.tasks.truths import assert_true, read
 
 WRITERS = {f"{task}-{writer.__name__}": (task, writer) for task, writer in LAYOUTS}
@@ -165,3 +165,22 @@ def test_shapes_cover_the_areas_worked_out_on_paper(tmp_path):
     assert ((labelme == 1).sum(), (labelme[2:6, 50:55] == 2).sum()) == (pytest.approx(100 * np.pi, rel=0.02), 20)
     assert (cvat == 1).sum() == (cvat[10:40, 20:30] == 1).sum() == 300
     assert np.argwhere(cvat == 2).tolist() == [[2, 51], [2, 52], [3, 50]]
+
+
+def test_a_picture_beside_the_masks_is_not_taken_for_the_image(tmp_path):
+    for step in (
+        photos("images/10k/{s}/{n}.jpg"),
+        masks("labels/masks/{s}/{n}.png"),
+        photos("labels/drawn/{s}/{n}.png"),
+    ):
+        step(tmp_path)
+    assert {image.parts[-3] for image, _ in read("segmentation", tmp_path)[0].train_loader.dataset.pairs} == {"10k"}
+
+
+def test_a_white_gif_is_all_foreground(tmp_path):
+    WRITERS["segmentation-images_and_masks"][1](tmp_path)
+    for path in list(tmp_path.glob("masks/*")):
+        (Image.new("L", (64, 48), 255) if path.stem == "001" else Image.open(path)).save(path.with_suffix(".gif"))
+        path.unlink()
+    data, _ = read("segmentation", tmp_path, val_share=0.9, split_seed=None, flip=False)
+    assert data.train_loader.dataset[0][1].unique().tolist() == [1]

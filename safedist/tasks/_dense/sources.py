@@ -114,7 +114,7 @@ def _from_files(inventory: Inventory, sides: Sides, rule: SplitRule) -> Pairs | 
     are_wanted = bool(wanted) or not notes.split.startswith("the lists")
     notes.leave_out(f"images without a {sides.noun}", pairing.lone_images, warn=are_wanted)
     notes.leave_out(f"{sides.noun}s without an image", pairing.lone_targets, warn=True)
-    notes.leave_out("other maps", pairing.spare)
+    notes.leave_out("other pictures", pairing.spare)
     if len(train) + len(val) != len(targets) or not notes.held_out:
         account_for(inventory, [pair.image for pair in train], [pair.image for pair in val])
     return Pairs(train, val)

@@ -18,9 +18,9 @@ from safedist.tasks._warnings import warn_about
 AUTO = "auto"
 Colour = tuple[int, int, int]
 _SUBJECTS = {"class", "classes", "label", "labels", "name", "names", "category", "categories", "palette", "legend"}
-_SUBJECTS |= {"color", "colors", "colour", "colours", "object", "objects"}
+_SUBJECTS |= {"codes", "color", "colors", "colour", "colours", "object", "objects"}
 _QUALIFIERS = {"map", "mapping", "list", "dict", "info", "id", "ids", "idx", "index", "to", "table", "seg", "darknet"}
-_QUALIFIERS |= {"obj", "mask", "rgb", "codes", "definitions"}
+_QUALIFIERS |= {"obj", "mask", "rgb", "definitions"}
 _GENERAL_NAMES = ("data", "dataset", "config", "meta", "notes")
 _NAME_COLUMNS = ("name", "classname", "classnames", "labelname", "readable", "title", "class", "label", "category")
 _VALUE_COLUMNS = (
@@ -89,7 +89,7 @@ def find_class_table(inventory: Inventory, setting: str | None, *, colours: bool
         return _checked(ClassTable(path, rows))
     found = [ClassTable(path, _read(path)) for path in _candidates(inventory)]
     tables = [table for table in found if table.rows and not _is_about_images(table, inventory)]
-    unread = [table.path for table in found if not table.rows and table.path.stem.lower() not in _GENERAL_NAMES]
+    unread = [table.path for table in found if not table.rows and not _is_general(table.path)]
     inventory.notes.leave_out("tables of classes that cannot be read", unread, warn=not tables)
 
     def rank(table: ClassTable) -> tuple[bool, bool, int, bool]:
@@ -142,12 +142,13 @@ def _candidates(inventory: Inventory) -> list[Path]:
         for path in inventory.files(".txt", ".csv", ".tsv", ".json", ".yaml", ".yml")
         if not inventory.has_stem(path.stem)
     ]
-    named = [
-        path
-        for path in texts
-        if is_named_so(path) or (path.stem.lower() in _GENERAL_NAMES and path.suffix in (".json", ".yaml"))
-    ]
+    named = [path for path in texts if is_named_so(path) or _is_general(path)]
     return named + inventory.files(".names", ".labels", ".pbtxt")
+
+
+def _is_general(path: Path) -> bool:
+    """A file of settings, which may have the classes among them."""
+    return path.suffix.lower() in (".json", ".yaml") and path.stem.lower().partition("_")[0] in _GENERAL_NAMES
 
 
 def _is_about_images(table: ClassTable, inventory: Inventory) -> bool:

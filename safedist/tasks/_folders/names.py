@@ -12,7 +12,7 @@ Text = TypeVar("Text", str, list[str])
 HELD_OUT = ("val", "eval", "test")
 _KINDS = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "validating"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "validating", "minival"), "val"),
     **dict.fromkeys(("eval", "evaluation"), "eval"),
     **dict.fromkeys(("test", "testing", "tst", "holdout"), "test"),
 }

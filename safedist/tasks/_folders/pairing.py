@@ -104,7 +104,7 @@ class _File(NamedTuple):
 
 @dataclass
 class Pairing:
-    """`spare` are further maps of an image that has its target, such as instance masks."""
+    """`spare` are pictures of other kinds, such as instance masks and previews."""
 
     pairs: dict[Path, Path] = field(default_factory=dict)
     lone_images: list[Path] = field(default_factory=list)
@@ -116,7 +116,17 @@ class Pairing:
 def pair_files(inventory: Inventory, sides: Sides, *, arrays: bool = True) -> Pairing:
     sides = _with_words_of_patterns(sides)
     files = _describe(inventory, inventory.pictures + (inventory.files(*ARRAY_SUFFIXES) if arrays else []), sides)
-    pairing = _Matcher(*_take_sides(inventory, files, sides), sides).pairing()
+    images, targets = _take_sides(inventory, files, sides)
+    # Pictures that are called images come first, however near to the targets the others lie.
+    called = _grouped(images, lambda file: not sides.images.isdisjoint(file.folder.role_words))
+    if (
+        len(called) == 2
+        and (pairing := _Matcher(called[True], targets, sides).pairing()).pairs
+        and not pairing.lone_targets
+    ):
+        pairing.spare += [file.path for file in called[False]]
+        return pairing
+    pairing = _Matcher(images, targets, sides).pairing()
     if not pairing.pairs and arrays and not any(sides.patterns):
         beside = _Matcher(*_by_extension(files), sides).pairing()
         return beside if beside.pairs else pairing

@@ -19,7 +19,8 @@ from safedist.tasks._warnings import warn_about
 T = TypeVar("T")
 EVERYTHING = "."
 _PLAIN_LISTS = ("train", "trainval", "val", "valid", "test")
-_NOT_LISTS = frozenset({"log", "logs", "loss", "metrics", "notes", "readme", "result", "results", "scores"})
+NOT_LISTS = frozenset({"log", "logs", "loss", "metrics", "notes", "readme", "result", "results", "scores"})
+_IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "rgb"})
 _PLAIN_WORD = re.compile(r"(train|val|test)(ing|id|idation)?\d*")
 
 
@@ -123,6 +124,7 @@ class SplitLists:
             lambda listing: listing.path.parent.name.lower() == self._rule.list_folder,
             _is_plain,
             lambda listing: all(map(is_split_word, terms(listing.name))),
+            lambda listing: all(is_split_word(term) or term in _IMAGE_WORDS for term in terms(listing.name)),
         ):
             found = list(filter(suits, found)) or found
         if any(listing.lines != found[0].lines for listing in found[1:]):
@@ -141,7 +143,7 @@ class SplitLists:
         named = {
             kind_of(listing.name): listing.path
             for listing in self.listings
-            if _NOT_LISTS.isdisjoint(terms(listing.name))
+            if NOT_LISTS.isdisjoint(terms(listing.name))
         }
         if "train" in named and (others := [named[kind] for kind in HELD_OUT if kind in named]):
             raise SafedistError(
@@ -152,7 +154,7 @@ class SplitLists:
 
     def _lists_images(self, listing: Listing) -> bool:
         if not listing.first_lines:
-            return _NOT_LISTS.isdisjoint(terms(listing.name))  # Reading it will say that it is empty.
+            return NOT_LISTS.isdisjoint(terms(listing.name))  # Reading it will say that it is empty.
         return any(self._entry(line) or self.images_below(line) for line in listing.first_lines)
 
     def _entry(self, line: str) -> str | None:
@@ -246,7 +248,7 @@ def _by_lists(
         in_folders = folders.named(rule.val) if rule.val else folders.held_out(kinds)
         if unlisted := [image for image in in_folders if image not in listed]:
             val = unlisted
-            inventory.notes.split += f", and {some(map(inventory.folder_of, val), 3)} to validate"
+            inventory.notes.split += f", and {some(map(inventory.folder_of, val), 3)} for validation"
             inventory.notes.changed.append(f"the split now comes from {inventory.notes.split}")
     if train_list is None:
         others = {image for listing in lists.of_kind(*HELD_OUT) for image in lists.read(listing)}
@@ -338,7 +340,7 @@ class _SplitFolders:
                 f"data.root: {self._inventory.root} has labelled images only in {some(everything)}, and those are held "
                 f"out. Add a training split, or name one with {rule.keys[0]}."
             )
-        notes.split = f"{some(train, 3)} to train, {some(val, 3)} to validate"
+        notes.split = f"{some(train, 3)} for training, {some(val, 3)} for validation"
         if not (rule.train or rule.val) and (set(train), set(val)) != _first_release_split(everything):
             notes.changed.append(f"the split is now {notes.split}")
         notes.leave_out("test images", self._in(unused))

@@ -35,7 +35,7 @@ def read_coco(reading: Reading, files: list[Path]) -> Splits:
         known = len(category_ids)
         train_records, val_records = records, _read(val, reading, category_ids)
         warn_about(f"{val} has categories that {train} lacks", list(category_ids)[known:])
-        inventory.notes.split = f"{inventory.name_of(train)} to train, {inventory.name_of(val)} to validate"
+        inventory.notes.split = f"{inventory.name_of(train)} for training, {inventory.name_of(val)} for validation"
     elif rule.val is None and (rule.train or "train" in kinds_in(train.stem)) and len(files) > 1:
         train_records, val_records = rule.hold_out(records, inventory)
     else:

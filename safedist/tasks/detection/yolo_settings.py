@@ -64,7 +64,7 @@ def own_split(
             unlabelled = [image for image in images if image.parent not in labelled]
             notes.leave_out("images in folders without labels", unlabelled, warn=True)
             found[entry] = [image for image in images if image.parent in labelled]
-    notes.split = f"{some(train_entries, 3)} to train, {some(val_entries, 3)} to validate, as {path.name} says"
+    notes.split = f"{some(train_entries, 3)} for training, {some(val_entries, 3)} for validation, as {path.name} says"
     if not are_single or (path.parent != inventory.root and not is_usual):
         notes.changed.append(f"the split is now {notes.split}")
     train, val = (

@@ -39,7 +39,7 @@ def pair_cameras(inventory: Inventory, sides: Sides, source: str) -> Pairing:
     inventory.notes.leave_out(
         "pictures without a partner", pairing.lone_images + pairing.lone_targets, warn=pairing.by_time
     )
-    inventory.notes.leave_out("further infrared images", pairing.spare)
+    inventory.notes.leave_out("other pictures", pairing.spare)
     return pairing
 
 

@@ -13,7 +13,7 @@ from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.splits import account_for
 from safedist.tasks._warnings import warn
 from safedist.tasks.reid.identities import PATTERN_CURE, Seen, agree, are_cameras, clearly_named
-from safedist.tasks.reid.parts import Parts, find_parts, has_split_lists
+from safedist.tasks.reid.parts import Parts, find_parts, split_lists
 from safedist.tasks.reid.roles import Names, names_splits
 
 MARKET_FOLDERS = ("bounding_box_train", "query", "bounding_box_test")
@@ -155,7 +155,7 @@ def _read_identity_folders(inventory: Inventory) -> list[list[Path]]:
         or are_cameras(by_folder)
     ):
         return []
-    if has_split_lists(inventory):
+    if split_lists(inventory):
         return []
     images = [image for own in by_folder.values() for image in own]
     if (named := clearly_named(images)) and not agree(named, [image.parent for image in images]):

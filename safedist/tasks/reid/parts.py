@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import LIST_SUFFIXES, Inventory
-from safedist.tasks._folders.lists import (
-    Listing,
-    find_listings,
-)
+from safedist.tasks._folders.lists import Listing, cells, find_listings
+from safedist.tasks._folders.names import terms
 from safedist.tasks._folders.notes import some
-from safedist.tasks.reid.identities import Seen, clearly_named, identify
+from safedist.tasks._folders.splits import NOT_LISTS
+from safedist.tasks.reid.identities import Seen, clearly_named, identify, plain
 from safedist.tasks.reid.lists import has_identities, lists_images, read_list
 from safedist.tasks.reid.roles import KEYS, Names, Role, choose_parts, names_splits, role_of, roles_of_folders
 
@@ -26,9 +25,16 @@ class Parts(NamedTuple):
     gallery: list[Seen]
 
 
-def has_split_lists(inventory: Inventory) -> bool:
-    named = [listing for listing in find_listings(inventory) if any(role_of(listing.name))]
-    return len({role_of(listing.name) for listing in named if lists_images(inventory, listing)}) > 1
+def split_lists(inventory: Inventory) -> dict[str, Listing]:
+    """The lists that are named for training and for validation, if there are both."""
+    named = [
+        one for one in find_listings(inventory) if any(role_of(one.name)) and NOT_LISTS.isdisjoint(terms(one.name))
+    ]
+    return _by_name(inventory, named) if len({role_of(listing.name) for listing in named}) > 1 else {}
+
+
+def _by_name(inventory: Inventory, listings: list[Listing]) -> dict[str, Listing]:
+    return {inventory.name_of(one.path) + (f" ({one.name})" if one.part else ""): one for one in listings}
 
 
 def find_parts(inventory: Inventory, names: Names, pattern: str | None) -> Parts:
@@ -58,7 +64,8 @@ def _from_folders(inventory: Inventory, homes: Homes, names: Names, pattern: str
     roles = {home: role for home, role in homes.values() if any(role)}
     if not roles and not any(names):
         (home,) = by_home
-        return Parts(identify(inventory, inventory.images, [home] * len(inventory.images), pattern), [], [])
+        seen = identify(inventory, inventory.images, [home] * len(inventory.images), pattern)
+        return _by_listed_identities(inventory, seen)
 
     for name in filter(None, names):
         if below := [image for image in inventory.images if inventory.name_of(image).startswith(f"{name}/")]:
@@ -95,17 +102,37 @@ def _from_folders(inventory: Inventory, homes: Homes, names: Names, pattern: str
     return Parts(train, *read(*chosen[1:]))
 
 
+def _by_listed_identities(inventory: Inventory, seen: list[Seen]) -> Parts:
+    """A set's lists may name whole identities, and not images."""
+    if not (lists := split_lists(inventory)):
+        return Parts(seen, [], [])
+    train, _, val = choose_parts(
+        inventory, {name: role_of(one.name) for name, one in lists.items()}, (None, None, None)
+    )
+    parts = []
+    for name in (train, val):
+        listed = {plain(cell) for _, line in (lists[name].lines if name else ()) for cell in (line, *cells(line))}
+        parts.append([one for one in seen if one.identity in listed])
+    if not all(parts):
+        raise SafedistError(
+            f"data.root: {some(lists)} in {inventory.root} look like the lists of a split, but name none of its images "
+            "or identities. Put an image or an identity on each line, or move them away."
+        )
+    inventory.notes.split = _describe([train, None, val])
+    return Parts(parts[0], [], parts[1])
+
+
 def _describe(chosen: list[str | None]) -> str:
     train, query, gallery = chosen
     if query:
-        return f"{train} to train, {query} as queries, {gallery} as the gallery"
-    return f"{train} to train, and queries drawn from {gallery}"
+        return f"{train} for training, {query} as queries, {gallery} as the gallery"
+    return f"{train} for training, and queries drawn from {gallery}"
 
 
 def _from_lists(
     inventory: Inventory, listings: list[Listing], homes: Homes, names: Names, pattern: str | None
 ) -> Parts:
-    by_name = {inventory.name_of(one.path) + (f" ({one.name})" if one.part else ""): one for one in listings}
+    by_name = _by_name(inventory, listings)
     for name in filter(None, names):
         if (inventory.root / name).is_file():
             by_name[name] = Listing(inventory.root / name, Path(name).stem)

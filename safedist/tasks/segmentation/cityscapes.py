@@ -27,7 +27,7 @@ def read_folders(inventory: Inventory, rule: SplitRule) -> Pairs | None:
         return None
     if not any(path.stem.endswith("_gtFine_labelIds") for path in inventory.pictures):
         return None
-    inventory.notes.layout, inventory.notes.split = "Cityscapes", "train to train, val to validate"
+    inventory.notes.layout, inventory.notes.split = "Cityscapes", "train for training, val for validation"
     pairs = Pairs(_read_split(top, "train"), _read_split(top, "val") if rule.validates else [])
     used = {path for pair in pairs.train + pairs.val for path in pair}
     inventory.notes.leave_out("other splits and maps", [path for path in inventory.pictures if path not in used])

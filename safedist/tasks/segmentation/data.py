@@ -31,12 +31,12 @@ SIDES = Sides(
     ("data.image_files", "data.mask_files"),
     cameras=vocabulary("rgb sat"),
     targets=vocabulary(
-        "mask msk label lbl annotation annot anno ann seg segm segmentation semantic semseg gt groundtruth truth "
+        "mask msk label lab lbl annotation annot anno ann seg segm segmentation semantic semseg gt groundtruth truth "
         "target trimap manual matte"
     ),
     never=vocabulary(
         "object instance inst panoptic depth disparity normal overlay vis viz visualization visualisation preview "
-        "pred prediction"
+        "pred prediction colormap"
     ),
     second=vocabulary("color colour colored coloured rgb"),
 )

@@ -174,6 +174,14 @@ def stored_values(label: Image.Image, path: Path) -> np.ndarray:
         # Image optimisers turn grey files into palettes in any order. Black and white alone is a plain mask.
         if (greys == greys[..., :1]).all() and (greys[..., 0] != values).any() and (greys % 255).any():
             raise SafedistError(f"{path} has a grey palette: its classes could be the indices or the greys. {_CURE}")
+        # A GIF's palette holds only the colours that it uses, so in an all-white mask white has index 0.
+        if (
+            path.suffix.lower() == ".gif"
+            and values.max() < 2
+            and not (greys % 255).any()
+            and (greys == greys[..., :1]).all()
+        ):
+            values = greys[..., 0] // 255
     elif values.ndim == 3:
         colours = values[..., :-1] if label.mode.endswith("A") else values
         if (colours != colours[..., :1]).any():
