@@ -107,6 +107,9 @@ class Inventory:
     def has_image(self, entry: str) -> bool:
         return self.has_stem(_written(entry)[1])
 
+    def names_one_image(self, entry: str) -> bool:
+        return len(self._named.by_stem.get(stem_key(_written(entry)[1]), ())) == 1
+
     def image(self, entry: str, near: str, place: object) -> Path:
         """The image that `entry` names, with or without folders and extension.
 

@@ -264,7 +264,7 @@ class _Matcher:
                 result.lone_images.append(image.path)
         return result
 
-    def _partners(self, folder: _Folder, targets: list[_File]) -> Iterator[tuple[_File, _File]]:
+    def _partners(self, folder: _Folder, targets: list[_File]) -> list[tuple[_File, _File]]:
         """The image of each target in the folder that has one."""
         found: list[tuple[_File, _File]] = []
         for key, images in self._neighbourhoods(folder):
@@ -275,19 +275,17 @@ class _Matcher:
                 (self._best_image(target, index[target.core]), target) for target in targets if target.core in index
             ]
             targets = [target for target in targets if target.core not in index]
-            if targets and (
-                more := self._by_time(images, targets, found) or ([] if found else self._by_affix(images, targets))
-            ):
+            if targets:
+                more = self._by_time(images, targets, found) or ([] if found else self._by_affix(images, targets))
                 found += more
                 paired = {target.path for _, target in more}
                 targets = [target for target in targets if target.path not in paired]
             if not targets:
                 break
         for target in targets:
-            (self._result.spare if target.role_words & self._sides.never else self._result.lone_targets).append(
-                target.path
-            )
-        return iter(found)
+            unpaired = self._result.spare if target.role_words & self._sides.never else self._result.lone_targets
+            unpaired.append(target.path)
+        return found
 
     def _neighbourhoods(self, folder: _Folder) -> Iterator[tuple[object, Iterable[_File]]]:
         yield folder.place, self._by_place.get(folder.place, [])

@@ -31,7 +31,9 @@ def lists_images(inventory: Inventory, listing: Listing) -> bool:
     if any(role_of(listing.name)) and not listing.first_lines:
         return True  # Reading it will say that it is empty.
     entries = (entry for line in listing.first_lines for entry in _entries(line))
-    return bool(is_named) and "submission" not in own and any(map(inventory.has_image, entries))
+    # A bare number that many files have as their name is an identity.
+    found = (inventory.has_image(one) if cut_paths(one)[0] else inventory.names_one_image(one) for one in entries)
+    return bool(is_named) and "submission" not in own and any(found)
 
 
 def has_identities(listing: Listing) -> bool:
