@@ -91,7 +91,8 @@ class _Pass:
         for part in parts:
             if part.samples:
                 try:
-                    self._eval_step(part.batch)
+                    with self._tally.watching_batch():
+                        self._eval_step(part.batch)
                 except Exception as error:
                     note_size(error, part)
                     raise

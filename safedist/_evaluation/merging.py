@@ -25,6 +25,8 @@ def merge(own: Recording, shares: Sequence[Share]) -> None:
     states = {name: [state.to(own.metric.device) for state in column] for name, column in states.items()}
     if isinstance(own.metric, NormalizedRootMeanSquaredError):
         merged |= _pooled_targets(states)
+    if isinstance(own.metric, PearsonCorrCoef):
+        states |= _widened_deviations(states)
     merged |= {name: _reduced(own, name, column) for name, column in states.items() if name not in merged}
     put_states(own.metric, merged, updates=max(sum(share.updates for share in shares), 1))
 
@@ -99,6 +101,19 @@ def _reduced(own: Recording, name: str, states: list[Tensor]) -> Tensor:
             "For a mean, keep a total and a count with dist_reduce_fx='sum'."
         )
     return merged
+
+
+def _widened_deviations(states: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+    """Pearson's divides by the largest distance from a rank's own mean, which is zero where its values are all one."""
+    widened, counts = {}, torch.stack(states["n_total"])
+    for axis in "xy":
+        if (name := f"max_abs_dev_{axis}") in states:
+            means = torch.stack(states[f"mean_{axis}"])
+            # From the first rank's mean, so that equal means leave no rounding behind.
+            gaps = means - means[0]
+            gaps = gaps - (counts * gaps).sum(0) / counts.sum(0)
+            widened[name] = list(torch.stack(states[name]).maximum(gaps.abs()))
+    return widened
 
 
 def _pooled_targets(states: Mapping[str, list[Tensor]]) -> dict[str, Tensor]:

@@ -1,9 +1,11 @@
 """Metrics, and ways of updating them, whose scores change with where the batches are cut."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,13 +27,25 @@ from torchmetrics.segmentation import GeneralizedDiceScore
 from torchmetrics.wrappers import BootStrapper, Running
 
 from safedist._data.parts import Part
+from safedist._evaluation.divisors import Divisors
 from safedist._evaluation.internals import is_users
 from safedist.errors import SafedistError
 
 _TAKE_THE_LARGEST = (MulticlassStatScores, MulticlassConfusionMatrix, MulticlassExactMatch)
 _UPDATES_BEYOND_CHANCE = 8
+_BATCHES_FOLLOWED = 8
+_OWN_COUNT = "the count that the mean was divided by, as in update(loss, weight=(labels != -100).sum()) for tokens"
 Fault = tuple[str, str]
 """What the metric does, and the cure."""
+
+
+class Addition(NamedTuple):
+    """What one rank's part of a batch added to one state."""
+
+    samples: int
+    given: list[float]
+    """The single numbers that update() got."""
+    divisors: list[float]
 
 
 @dataclass
@@ -45,6 +59,8 @@ class Usage:
     """The states that rose by one, or grew by one number, with each update."""
     had_logits: dict[int, bool] = field(default_factory=dict)
     """For each batch, whether a prediction lay outside 0 to 1."""
+    additions: dict[str, dict[int, Addition]] = field(default_factory=dict)
+    """By state, and by the number of the batch."""
 
 
 class UsageWatch:
@@ -52,6 +68,14 @@ class UsageWatch:
         self._name, self._metric, self._usage = name, metric, Usage()
         self._had_logits: bool | None = None
         self._fault: Fault | None = None
+        self._given: list[Any] = []
+        self._takes_means = isinstance(metric, MeanMetric)
+        self._batches_seen = 0
+
+    @property
+    def needs_divisors(self) -> bool:
+        """Following them slows `eval_step`, so it is done for a few batches, and where a mean may be given."""
+        return self._takes_means and self._batches_seen < _BATCHES_FOLLOWED
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -59,23 +83,26 @@ class UsageWatch:
         is_classifier = any(kind.__module__.startswith("torchmetrics.classification") for kind in type(metric).__mro__)
         guesses_logits = is_classifier and not isinstance(metric, _TAKE_THE_LARGEST)
         check = None if is_users(metric) else input_check(metric)
+        may_take_means = self._takes_means or is_users(metric)
 
         def noting_update(*args: Any, **kwargs: Any) -> None:
             predictions = args[0] if args else kwargs.get("preds")
             if guesses_logits and isinstance(predictions, Tensor) and predictions.is_floating_point():
                 self._had_logits = self._had_logits or bool(((predictions < 0) | (predictions > 1)).any())
+            if may_take_means:
+                self._given += [value for value in (*args, *kwargs.values()) if _is_scalar(value)][:1]
             update(*args, **kwargs)
             if check:
                 self._fault = self._fault or check(metric, *args, **kwargs)
 
-        if guesses_logits or check:
+        if guesses_logits or check or may_take_means:
             vars(metric)["update"] = noting_update
         try:
             yield
         finally:
             vars(metric)["update"] = update
 
-    def note_batch(self, number: int, part: Part) -> None:
+    def note_batch(self, number: int, part: Part, divisors: Divisors | None) -> None:
         usage, fault, self._fault = self._usage, self._fault, None
         if fault and part.samples < part.total:
             refuse(self._name, self._metric, fault)
@@ -84,6 +111,13 @@ class UsageWatch:
             usage.updates = self._metric.update_count
         if self._had_logits is not None:
             usage.had_logits[number], self._had_logits = self._had_logits, None
+        given, self._given = self._given, []
+        if given and divisors and self.needs_divisors:
+            for name, state in self._metric.metric_state.items():
+                if terms := [1.0 if divisor is None else divisor for divisor in divisors.terms_of(state)]:
+                    usage.additions.setdefault(name, {})[number] = Addition(part.samples, [*map(float, given)], terms)
+        self._takes_means = bool(given) or (self._takes_means and not usage.updates)
+        self._batches_seen += 1
 
     def usage(self) -> Usage:
         usage, states = self._usage, self._metric.metric_state
@@ -104,8 +138,16 @@ class UsageWatch:
         if _counts_batches(self._metric, usages):
             cure = "Add up sums over the samples and count the samples, or keep a value for each sample"
             if isinstance(self._metric, MeanMetric):
-                cure = "Give update() a value for each sample, or a weight"
+                cure = f"Give update() a value for each sample, or a weight: {_OWN_COUNT}"
             yield f"{opening} it counts calls to update(), and each rank calls it for its part of a batch. {cure}."
+        elif any(
+            _is_misweighted([usage.additions.get(name, {}) for usage in usages]) for name in self._metric.metric_state
+        ):
+            yield (
+                f"{opening} update() gets a value from each rank's part of a batch, with a weight that does not turn "
+                "it back into a sum, as when a mean over tokens is weighted by the samples. Weight it by "
+                f"{_OWN_COUNT}. Take any exp, log or root afterwards."
+            )
         verdicts = {verdict for usage in usages for verdict in usage.had_logits.items()}
         if any((number, not had_logits) in verdicts for number, had_logits in verdicts):
             yield (
@@ -116,6 +158,32 @@ class UsageWatch:
 
 def _is_one_number(entry: Any) -> bool:
     return entry.numel() == 1 if isinstance(entry, Tensor) else isinstance(entry, float)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point())
+
+
+def _is_misweighted(by_rank: Sequence[dict[int, Addition]]) -> bool:
+    additions = [addition for own in by_rank for addition in own.values()]
+    # A loop over the samples adds terms for each, and these may well have divisors of their own.
+    if len({len(addition.divisors) for addition in additions}) != 1:
+        return False
+    if all(len(addition.divisors) % addition.samples == 0 for addition in additions):
+        return False
+    for number in {number for own in by_rank for number in own}:
+        for one, other in pairwise(own[number] for own in by_rank if number in own):
+            # A number that is the same on both ranks comes from no sample.
+            if one.given != other.given and any(_are_unlike(one, other)):
+                return True
+    return False
+
+
+def _are_unlike(one: Addition, other: Addition) -> Iterator[bool]:
+    for first, second in zip(one.divisors, other.divisors, strict=True):
+        # x.mean(0).mean() divides by the samples before there is a single number to follow.
+        hides_samples = math.isclose(first * one.samples, second * other.samples, rel_tol=1e-4)
+        yield not hides_samples and not math.isclose(first, second, rel_tol=1e-4)
 
 
 def _counts_batches(metric: Metric, usages: Sequence[Usage]) -> bool:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import islice
 from numbers import Real
 from types import MappingProxyType
@@ -14,6 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from safedist._data.parts import Part
+from safedist._evaluation.divisors import Divisors
 from safedist._evaluation.internals import reset, take_over
 from safedist._evaluation.merging import merge
 from safedist._evaluation.misuse import Usage, UsageWatch, refuse_if_batch_dependent
@@ -44,6 +45,7 @@ class Tally:
             UsageWatch(*pair) for pair in zip(self._names(), self._metrics, strict=True) if world.size() > 1
         ]
         self._merged: set[int] = set()
+        self._divisors: Divisors | None = None
 
     def _names(self) -> list[str]:
         """For each metric, the name of the first member that it is part of."""
@@ -59,6 +61,11 @@ class Tally:
                 stack.enter_context(watch.watching())
             yield
 
+    def watching_batch(self) -> AbstractContextManager[object]:
+        """Surrounds each `eval_step`."""
+        self._divisors = Divisors() if any(watch.needs_divisors for watch in self._watches) else None
+        return self._divisors or nullcontext()
+
     def _reset(self) -> None:
         for metric in self._metrics:
             reset(metric)
@@ -67,7 +74,7 @@ class Tally:
         for recording in self._recordings:
             recording.note_batch(number)
         for watch in self._watches:
-            watch.note_batch(number, part)
+            watch.note_batch(number, part, self._divisors)
 
     def scores(self) -> dict[str, float]:
         """The same numbers, or the same error, on every rank."""
