@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ __all__ = ["BatchNorm", "PythonNode", "tree_leaves", "tree_map_only"]
 
 multiply_all = torch._foreach_mul_
 copy_all = torch._foreach_copy_
+lerp_all = torch._foreach_lerp_
 batch_norm_moments = torch.batch_norm_update_stats
 batch_norm_backward = torch.ops.aten.native_batch_norm_backward
 
@@ -211,6 +212,15 @@ def default_store() -> dist.Store:
 
 def all_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
+
+
+def operations_entered(group: Any) -> int:
+    """By this rank, finished or not. gloo counts sends and receives too, and some back ends count nothing."""
+    count = 0
+    for device in group._device_types:
+        with suppress(RuntimeError):
+            count += group._get_backend(device)._get_sequence_number_for_group()
+    return count
 
 
 class GroupOfOne(dist.ProcessGroup):

@@ -9,11 +9,21 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = Path(sysconfig.get_path("purelib"))
 _NOT_THE_USERS = (f"{_PACKAGE}/", f"{sysconfig.get_path('stdlib')}/", f"{_LIBRARIES}/torch/", "<frozen")
+
+
+class Collective(NamedTuple):
+    """One of safedist's own that this rank has entered."""
+
+    work: Any
+    group: str
+    number: int
+    """Among those of its group."""
+    operation: str
 
 
 @dataclass
@@ -27,6 +37,9 @@ class Activity:
     doubts: set[str] = field(default_factory=set)
     """What has happened here that may have set the ranks' weights apart."""
     latest_work: Any = None
+    awaited: Collective | None = None
+    collectives_entered: dict[str, int] = field(default_factory=dict)
+    """For each of safedist's own groups."""
 
     @property
     def is_placeholder(self) -> bool:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from safedist._runtime import world
-from safedist._runtime.activity import now, users_frames
+from safedist._runtime.activity import Collective, now, users_frames
 from safedist._runtime.failures import PeerLostError, is_lost_connection
 from safedist._runtime.randomness import CPU
 from safedist._runtime.world import Purpose
@@ -63,14 +63,22 @@ def proceed_together(state: str = "going on") -> None:
         _is_cautious = True
 
 
-def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Any:
+def _start(operation: Callable[..., Any], purpose: Purpose, device: torch.device, *arguments: Any) -> Collective:
     proceed_together()
-    work = now.latest_work = dist.all_reduce(tensor, group=world.own_group(purpose, tensor.device), async_op=True)
-    return work
+    group = world.own_group(purpose, device)
+    name = f"safedist {group.group_name}"
+    number = now.collectives_entered[name] = now.collectives_entered.get(name, 0) + 1
+    work = now.latest_work = operation(*arguments, group=group, async_op=True)
+    return Collective(work, name, number, operation.__name__)
 
 
-def finish(work: Any) -> None:
-    now.latest_work = work
+def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Collective:
+    return _start(dist.all_reduce, purpose, tensor.device, tensor)
+
+
+def finish(collective: Collective) -> None:
+    work = now.latest_work = collective.work
+    now.awaited = collective
     try:
         work.wait()
     except RuntimeError as error:
@@ -82,7 +90,7 @@ def finish(work: Any) -> None:
         ) from None
     # On a GPU, wait() only orders the streams, so the watchdog must go on looking at the work.
     if work.is_completed():
-        now.latest_work = None
+        now.latest_work = now.awaited = None
 
 
 def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
@@ -93,16 +101,14 @@ def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
 
 def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     """Each rank's tensor, all of one shape, along a new first dimension."""
-    proceed_together()
     stacked = tensor.new_empty(world.size(), *tensor.shape)
-    group = world.own_group(purpose, tensor.device)
-    work = dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=group, async_op=True)
+    gather = _start(dist.all_gather, purpose, tensor.device, list(stacked.unbind()), tensor.contiguous())
     if tensor.is_cpu and purpose == "graph":
         # These come many to a step, and a thread that has gone to sleep takes as long to wake as they take to arrive.
         patience = time.perf_counter() + _SECONDS_AWAKE
-        while not work.is_completed() and time.perf_counter() < patience:
+        while not gather.work.is_completed() and time.perf_counter() < patience:
             os.sched_yield()
-    finish(work)
+    finish(gather)
     return stacked
 
 
@@ -114,8 +120,7 @@ def sum_short_vector(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
 
 
 def broadcast_in_place(tensor: torch.Tensor, source: int, purpose: Purpose) -> None:
-    proceed_together()
-    finish(dist.broadcast(tensor, source, group=world.own_group(purpose, tensor.device), async_op=True))
+    finish(_start(dist.broadcast, purpose, tensor.device, tensor, source))
 
 
 def gather_numbers(label: str, *numbers: int) -> list[list[int]]:

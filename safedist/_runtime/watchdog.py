@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from safedist._runtime import failures, notices
 from safedist._runtime.activity import now, users_frames
+from safedist._runtime.deadlocks import DeadlockFinder
 from safedist._wording import name_ranks, table_by_ranks
 
 _TICK = 0.25
@@ -29,7 +30,12 @@ _TORCH_DISTRIBUTED = f"{Path(dist.__file__).parent}/"
 _SILENT = "did not answer: dead, stopped, cut off, or inside a call that holds the GIL"
 _CURE = (
     "Every rank must reach the same collectives in the same order: barrier, all_reduce, all_gather, all_sum, "
-    "evaluate, and batch norm in train mode. If a rank is only slow, raise timeout_seconds."
+    "evaluate, and batch norm in train mode."
+)
+_IF_SLOW = "If a rank is only slow, raise timeout_seconds."
+_IF_DRAWN = (
+    "A branch that is drawn at random, as in LayerDrop, must be the same on every rank: draw it from a generator "
+    "seeded with the step. For batch norm, batch_norm='local' also helps."
 )
 
 
@@ -46,6 +52,7 @@ class Watchdog:
         self._answered = 0
         self._first_claim: str | None = None
         self._neighbours = _Neighbours(self._store, rank, size)
+        self._deadlocks = DeadlockFinder(self._store, rank, size)
         self._stopping = threading.Event()
         failures.claim_first = self._claim_first
         # The clock has a thread of its own, because a store on a lost machine blocks its callers.
@@ -108,6 +115,8 @@ class Watchdog:
                     self._follow(self._store.get("failure").decode())
                 elif self._waited > self.timeout_seconds:
                     self._report_hang()
+                elif stuck := self._deadlocks.look(self._frame()):
+                    self._report_deadlock(stuck)
                 elif self._waited > self._seconds_to_warn and not self._warned:
                     self._warn()
                 elif now.phase:
@@ -121,7 +130,7 @@ class Watchdog:
         return f"ranks have waited on each other for more than timeout_seconds ({self.timeout_seconds:g} s)."
 
     def _place(self) -> str:
-        state = "waiting in a collective" if self._current_wait() else "busy"
+        state = "waiting in a collective" if self._current_wait() or self._deadlocks.is_waiting else "busy"
         return f"{now.describe()}, {state}\n{users_frames(self._frame())}".rstrip()
 
     def _answer_roll_call(self) -> None:
@@ -150,7 +159,14 @@ class Watchdog:
     def _report_hang(self) -> None:
         if self._store.add("reporters", 1) == 1:
             places = self._call_the_roll()
-            self._announce(f"{self._headline()}\n{table_by_ranks(places)}\n{_CURE}")
+            self._announce(f"{self._headline()}\n{table_by_ranks(places)}\n{_CURE} {_IF_SLOW}")
+
+    def _report_deadlock(self, ranks: set[int]) -> None:
+        if self._store.add("reporters", 1) == 1:
+            self._announce(
+                f"{name_ranks(ranks)} wait for each other in a deadlock: each is in a collective that another has not "
+                f"entered.\n{table_by_ranks(self._call_the_roll())}\n{_CURE} {_IF_DRAWN}"
+            )
 
     def _look_for_the_dead(self) -> None:
         dead = self._neighbours.dead()

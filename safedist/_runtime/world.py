@@ -38,6 +38,7 @@ class _World:
         if self.watchdog:
             self.watchdog.stop()
         self.groups.clear()
+        now.collectives_entered.clear()
 
 
 _world: _World | None = None
