@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+from torch.backends import cudnn
 
-from safedist._compat import batch_norm_backward, batch_norm_moments
+from safedist._compat import batch_norm_backward, batch_norm_moments, lerp_all
 from safedist._parallel.exchanges import sum_during_backward
 from safedist._parallel.tape import Tape, current_tape
 from safedist._runtime.activity import now
@@ -14,6 +14,8 @@ from safedist._runtime.communication import gather_stacked, raise_out_of_step, s
 from safedist.errors import SafedistError
 
 _LEAST_PIXELS_FOR_TWO_PASSES = 64
+# A message starts with the rank's count and the layer's tag.
+_HEADER = 2
 
 
 class Layer(NamedTuple):
@@ -24,6 +26,7 @@ class Layer(NamedTuple):
 
 class _Moments(NamedTuple):
     samples: Tensor
+    """For each channel, over all ranks. It is at least one."""
     mean: Tensor
     variance: Tensor
 
@@ -43,20 +46,20 @@ def global_batch_norm(
     dtype = torch.promote_types(x.dtype, torch.float32)
     count = 0 if now.is_placeholder else x.numel() // channels
     with torch.no_grad():
-        local = _local_moments(x, dtype)
-        moments: _Moments = tape.once(layer.label, local, lambda: _merge(layer, count, local))
+        message = _message(layer, x, count, dtype)
+        own = message[: _HEADER + 2 * channels]
+        total, moments = tape.once(layer.label, own, lambda: _merge(layer, message, count, channels, dtype))
         # Reading the total makes a GPU wait, and it can only be too small if this rank's count is.
-        total = count if count > 1 else int(moments.samples)
-        if total == 1:
+        at_least = count if count > 1 else int(total)
+        if at_least == 1:
             raise SafedistError(
                 f"{layer.label} got one value for each channel from the whole batch, and cannot normalise it.\n"
                 "Give the loader drop_last=True, or a larger batch size."
             )
-        if total and running_mean is not None and running_var is not None:
-            unbiased = moments.variance * (moments.samples / (moments.samples - 1))
-            running_mean.data.lerp_(moments.mean.to(running_mean.dtype), momentum)
-            running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
-    moments = _Moments(moments.samples.clamp(min=1), moments.mean.to(dtype), moments.variance.to(dtype))
+        if at_least and running_mean is not None and running_var is not None:
+            unbiased = moments.variance.addcdiv(moments.variance, total - 1)
+            latest = [moments.mean.to(running_mean.dtype), unbiased.to(running_var.dtype)]
+            lerp_all([running_mean.data, running_var.data], latest, momentum)
     weight = x.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype)
     bias = x.new_zeros(channels, dtype=dtype) if bias is None else bias.to(dtype)
     if not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad or bias.requires_grad):
@@ -64,39 +67,48 @@ def global_batch_norm(
     return tape.link(_Normalise.apply(x, weight, bias, moments, eps, tape))
 
 
-def _local_moments(x: Tensor, dtype: torch.dtype) -> Tensor:
-    if not x.numel():
-        return x.new_zeros(2, x.shape[1], dtype=dtype)
-    if x.is_cpu and x.dtype == dtype and x.is_contiguous() and x[0, 0].numel() >= _LEAST_PIXELS_FOR_TWO_PASSES:
+def _message(layer: Layer, x: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """The header, the means, the variances, and padding."""
+    channels = x.shape[1]
+    # Filling needs no copy from the host, which would make a GPU wait. It also gives an empty part moments of zero.
+    message = x.new_full((_HEADER + 2 * max(layer.width, channels),), count, dtype=torch.float64)
+    if count:
+        torch.cat(_local_moments(x, dtype), out=message[_HEADER : _HEADER + 2 * channels])
+    if message.is_cpu:
+        message[1] = tag_of(layer.label)
+    return message
+
+
+def _local_moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if x.dtype != dtype:
+        # Running statistics in float32 make the kernel return float32 for a half-precision input.
+        unused_mean, unused_variance = x.new_zeros(2, x.shape[1], dtype=dtype)
+        return batch_norm_moments(x, unused_mean, unused_variance, 0.0)
+    if x.is_cpu and x.is_contiguous() and x.numel() >= _LEAST_PIXELS_FOR_TWO_PASSES * len(x) * x.shape[1]:
         # In this layout the CPU's kernel is not vectorised, and takes three times as long as these.
         others = [0, *range(2, x.ndim)]
         mean = x.mean(others, keepdim=True)
-        return torch.stack([mean.flatten(), (x - mean).square_().mean(others)])
-    # Running statistics in float32 make the kernel return float32 for a half-precision input.
-    unused_mean, unused_variance = x.new_zeros(2, x.shape[1], dtype=dtype)
-    return torch.stack(batch_norm_moments(x, unused_mean, unused_variance, 0.0))
+        return mean.flatten(), (x - mean).square_().mean(others)
+    return batch_norm_moments(x, None, None, 0.0)
 
 
-def _merge(layer: Layer, count: int, local: Tensor) -> _Moments:
+def _merge(layer: Layer, message: Tensor, count: int, channels: int, dtype: torch.dtype) -> tuple[Tensor, _Moments]:
     """Chan's formula in float64. Sums of squares would cancel where the mean is large beside the spread."""
-    channels, tag = local.shape[1], tag_of(layer.label)
-    message = local.new_zeros(2, 1 + max(layer.width, channels), dtype=torch.float64)
-    message[0, 0], message[1, 0] = count, tag
-    if count:
-        message[:, 1 : 1 + channels] = local
     rows = gather_stacked(message, "graph")
+    counts, tags, means, variances, _ = rows.T.tensor_split([1, _HEADER, _HEADER + channels, _HEADER + 2 * channels])
     # A GPU is not made to wait for this check. The tapes' checksums are compared before backward.
-    if rows.is_cpu and len(set(rows[:, 1, 0].tolist())) > 1:
+    if rows.is_cpu and len(set(*tags.tolist())) > 1:
         raise_out_of_step(layer.label)
-    counts, means, variances = rows[:, 0, 0], rows[:, 0, 1 : 1 + channels], rows[:, 1, 1 : 1 + channels]
     total = counts.sum()
-    shares = counts / total.clamp(min=1)
-    mean = shares @ means
-    return _Moments(total, mean, shares @ (variances + (means - mean).square()))
+    samples = total if count else total.clamp(min=1)
+    shares, merged = counts[0] / samples, rows.new_empty(2, channels)
+    gaps = means - torch.mv(means, shares, out=merged[0])[:, None]
+    torch.mv(variances.addcmul_(gaps, gaps), shares, out=merged[1])
+    return total, _Moments(samples, *merged.to(dtype).unbind())
 
 
 def _normalise(x: Tensor, moments: _Moments, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return F.batch_norm(x, moments.mean, moments.variance, weight, bias, False, 0.0, eps)
+    return torch.batch_norm(x, weight, bias, moments.mean, moments.variance, False, 0.0, eps, cudnn.enabled)
 
 
 class _Normalise(torch.autograd.Function):
@@ -117,7 +129,7 @@ class _Normalise(torch.autograd.Function):
 def _gradients(
     dy: Tensor | None, x: Tensor, weight: Tensor, moments: _Moments, eps: float, tape: Tape
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    invstd = (moments.variance + eps).rsqrt()
+    invstd = (moments.variance + eps).rsqrt_()
     if dy is None or now.is_placeholder or not dy.numel():
         weight_gradient = bias_gradient = torch.zeros_like(weight)
     else:
@@ -132,7 +144,7 @@ def _gradients(
         return None, None, None
     # dx = gain * (dy - mean(dy) - normalised x * mean(dy * normalised x)), in two passes over the input.
     gain = weight * invstd
-    slope, offset = sums * (gain / -moments.samples)
+    slope, offset = sums.mul_(gain / -moments.samples).unbind()
     dx = _normalise(x, moments, slope, offset, eps)
     if dy is None:
         return dx, None, None
