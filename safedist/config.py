@@ -33,7 +33,7 @@ class TrainerConfig:
     output_dir: str | Path | None = None
     seed: int = 0
     init_from: str | Path | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: str = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     accumulation_steps: int = 1
     max_grad_norm: float | None = None
@@ -86,6 +86,8 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         refuse("a path")
     if name in ("output_dir", "init_from") and str(value).startswith("~"):
         return os.path.expanduser(value)
+    if name == "device" and not isinstance(value, str):
+        refuse("'auto', 'cpu' or the name of an accelerator, such as 'cuda'")
     if name == "monitor" and not isinstance(value, str):
         refuse("a key of the evaluation")
     if name == "compile" and not isinstance(value, bool):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from safedist._data.indexed import IndexedParts, samplers_of
+from safedist._data.moving import to_device
 from safedist._data.parts import Part, Place, count_samples
 from safedist._data.reloading import Reloaded
 from safedist._data.streams import ReadyBatchParts, StreamParts
@@ -83,7 +83,7 @@ class Feed:
             yield part if self._device.type == "cpu" else part._replace(batch=self.to_device(part.batch))
 
     def to_device(self, batch: Any) -> Any:
-        return batch if self._device.type == "cpu" else send_to_device(batch, self._device, non_blocking=True)
+        return batch if self._device.type == "cpu" else to_device(batch, self._device)
 
     @property
     def has_ready_batches(self) -> bool:

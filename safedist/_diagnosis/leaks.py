@@ -86,11 +86,20 @@ class LeakWatch:
         _malloc_trim()(0)
         process = psutil.Process()
         groups = len(all_groups())
-        gpu = torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
+        gpu = _bytes_allocated(self._device)
         memory = process.memory_info()
         # Pages of mapped files, such as a dataset's, are only a cache.
         host = memory.rss - getattr(memory, "shared", 0)
         return groups, process.num_threads(), process.num_fds(), host / _MEGABYTE, gpu / _MEGABYTE
+
+
+def _bytes_allocated(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 0
+    try:
+        return torch.accelerator.memory_allocated(device)
+    except RuntimeError:  # Its allocator does not report to torch.accelerator.
+        return getattr(torch.get_device_module(device), "memory_allocated", lambda _: 0)(device)
 
 
 def steady_rate(levels: Sequence[float], least_rate: float) -> float:

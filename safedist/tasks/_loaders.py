@@ -21,4 +21,15 @@ def validation_loader(dataset: Any, batch_size: int, workers: int, **options: An
 
 
 def _loader(dataset: Any, workers: int, **options: Any) -> DataLoader:
-    return DataLoader(dataset, num_workers=workers, pin_memory=torch.cuda.is_available(), **options)
+    return DataLoader(dataset, num_workers=workers, pin_memory=_can_pin_memory(), **options)
+
+
+def _can_pin_memory() -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's shares the host's memory, and a loader warns when it is asked to pin for it.
+    if accelerator is None or accelerator.type == "mps":
+        return False
+    try:
+        return torch.empty(1).pin_memory().is_pinned()
+    except RuntimeError:
+        return False
