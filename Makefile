@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-combinations lint bench
+.PHONY: demo test test-combinations test-gpu lint bench
 
 demo: .venv/.installed
 	$(BIN)/safedist launch demo --nproc 2
@@ -15,6 +15,13 @@ test: .venv/.installed-dev
 DRAWS ?= 1000
 test-combinations:
 	SAFEDIST_DRAWS=$(DRAWS) $(MAKE) test ARGS='tests/training/test_drawn_combinations.py $(ARGS)'
+
+# Two ranks over NCCL, also on one GPU. Where that does not work, tests.gpus says so and chooses gloo.
+test-gpu: .venv/.installed-dev
+	@set -e; backend=$$($(BIN)/python -m tests.gpus); echo "two ranks over $$backend"; \
+	SAFEDIST_GPU_BACKEND=$$backend $(BIN)/pytest -m cuda tests/devices $(ARGS); \
+	$(BIN)/python benchmarks/step.py --device cuda --backend $$backend --model resnet18 --rounds 2 \
+		--only 'DDP with SyncBatchNorm' safedist 'safedist, sync'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ from safedist._runtime.tuning import keep_freed_memory
 
 ENDLESS = 10**6
 BASELINE, DEFAULTS = "hand-written DDP", "the same, all defaults"
+SYNCED = "DDP with SyncBatchNorm"
 
 
 @dataclass
@@ -30,6 +31,19 @@ class Work:
     batch_size: int
     device: str
     ranks: int
+    backend: str = "nccl"
+
+    def join(self) -> torch.device:
+        if self.device == "cpu":
+            dist.init_process_group("gloo")
+            return torch.device("cpu")
+        rank, gpus = int(os.environ["RANK"]), torch.cuda.device_count()
+        if gpus < self.ranks:
+            # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % gpus)
+        dist.init_process_group(self.backend)
+        return torch.device("cuda", rank % gpus)
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -53,10 +67,11 @@ class Work:
         return DataLoader(dataset, self.batch_size // self.ranks, **options)
 
 
-def hand_written(work: Work, turn: Turn) -> None:
-    device = torch.device(work.device, int(os.environ["RANK"])) if work.device == "cuda" else torch.device("cpu")
-    dist.init_process_group("nccl" if work.device == "cuda" else "gloo")
-    model, dataset = nn.parallel.DistributedDataParallel(work.model().to(device)), work.dataset()
+def hand_written(work: Work, turn: Turn, synced: bool = False) -> None:
+    device, model = work.join(), work.model()
+    if synced:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    model, dataset = nn.parallel.DistributedDataParallel(model.to(device)), work.dataset()
     optimizer, sampler = work.optimizer(model), DistributedSampler(dataset)
     loader = work.loader_of_one_rank(dataset, sampler=sampler)
     for epoch in range(ENDLESS):
@@ -112,7 +127,7 @@ def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool
             turn()
             return F.cross_entropy(self.model(batch[0]), batch[1])
 
-    model = work.model().to(work.device)
+    model = work.model().to(work.join() if work.device == "cuda" else work.device)
     if tuned:
         model.to(memory_format=torch.channels_last)
     prefetching = {"persistent_workers": True, "multiprocessing_context": "fork", "pin_memory": work.device == "cuda"}
@@ -143,6 +158,8 @@ def contenders_for(work: Work) -> dict[str, Callable[[Turn], None]]:
     if work.name == "resnet18":
         contenders["safedist, sync"] = partial(ours, batch_norm="sync")
         contenders["safedist, sync, tuned"] = partial(ours, batch_norm="sync", tuned=True)
+        if work.device == "cuda":
+            contenders[SYNCED] = partial(keeping_memory, hand_written, work, synced=True)
     return contenders
 
 
@@ -163,6 +180,7 @@ def compare(work: Work, steps: int, round_count: int, only: list[str] | None) ->
         print(f"  {name:26}{with_spread([1e3 * seconds for own in rounds for seconds in own[name]], '.1f')} ms")
     tuned = [name for name in chosen if name.endswith("tuned")]
     beside = {BASELINE: list(chosen)[1:], DEFAULTS: tuned, "accelerate": ["safedist"], "Lightning": ["safedist"]}
+    beside[SYNCED] = ["safedist, sync"]
     for baseline, names in beside.items():
         if names and {baseline, *names} <= chosen.keys():
             print_ratios(rounds, names, baseline)
@@ -171,6 +189,7 @@ def compare(work: Work, steps: int, round_count: int, only: list[str] | None) ->
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--backend", choices=["nccl", "gloo"], default="nccl", help="on GPUs")
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--model", choices=["mlp", "resnet18"])
     parser.add_argument("--steps", type=int, help="in each round")
@@ -179,5 +198,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for name, batch_size, steps in (("mlp", 64, 100), ("resnet18", 32, 40)):
         if options.model in (None, name):
-            work = Work(name, batch_size, options.device, options.nproc)
+            work = Work(name, batch_size, options.device, options.nproc, options.backend)
             compare(work, options.steps or steps, options.rounds, options.only)

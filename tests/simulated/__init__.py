@@ -6,7 +6,8 @@
 It cannot show:
 - time, overlap, races between streams or a forgotten `wait()`, since everything finishes at once;
 - CUDA's numerics, random generator, workspaces and fragmentation;
-- autocast, `torch.compile`, pinned memory, or branches on `device.type == "cuda"`;
+- autocast beyond linear layers, 2-D convolutions and `matmul`;
+- `torch.compile`, pinned memory, or branches on `device.type == "cuda"`;
 - `torch.accelerator`'s `synchronize` and memory statistics, which raise;
 - collectives beyond all-reduce, all-gather, reduce-scatter, broadcast and barrier.
 

@@ -21,6 +21,7 @@ EITHER = [False, True]
 # The values to draw from, or a function that draws.
 FEATURES = {
     "world_size": [1, 2, 2, 3, 3, 4],
+    "device": ["cpu"] * 5 + ["sim"],
     "samples": range(1, 21),
     "batch_size": range(1, 10),
     "accumulation": [1, 1, 1, 2, 3],
@@ -53,6 +54,9 @@ LIMITS = [
     (lambda drawn: drawn["accumulation"] > 1, {"norm": False, "meeting": False}),
     # Workers are forked for each epoch, so short epochs would take most of the test's time.
     (lambda drawn: drawn["loading"] == "workers", {"samples": 19, "batch_size": 3}),
+    # Each rank with the simulated device takes seconds to start.
+    (lambda drawn: drawn["device"] == "sim", {"world_size": 2}),
+    (lambda drawn: drawn["device"] == "sim" and drawn["resume_on"], {"resume_on": 1}),
 ]
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Keeps fp16's first scale from overflowing, which a rank's part of a gradient may do a step later than the whole.
@@ -78,14 +82,14 @@ class Combination(Case):
     routed, threshold, idle_steps, scalar, meeting = (), 0.0, (), True, False
     algorithm, kernel, clipped = "SGD", "plain", False
     stop_at, stop_by, resume_on, stopping = 1, "max_steps", None, False
-    # The fixture that gives the ranks.
-    pools = "pools"
 
     def __init__(self, **features):
         super().__init__(**features)
         self.half = HALF.get(self.settings.get("precision"))
         self.settings["max_grad_norm"] = 0.3 * GAIN if self.clipped else None
         self.seen = defaultdict(set)
+        # The fixture that gives the ranks.
+        self.pools = "simulated_pools" if self.settings.get("device") == "sim" else "pools"
 
     # What both sides share.
 

@@ -1,0 +1,85 @@
+"""What a step asks of the simulated device: its waits, its operators, and when its gradients go out."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import fields
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from safedist import SafeTrainer, TrainerConfig
+from tests.simulated import device
+from tests.training.cases import Case, assert_close, fit, layers
+
+UNCHECKED = {"split_check": "off"} if "split_check" in {field.name for field in fields(TrainerConfig)} else {}
+
+
+def count_a_step_of_resnet50(batch_norm):
+    import torchvision
+
+    class Counted(SafeTrainer):
+        # From one loss to the next is one whole turn of the loop. Overriding train_step would change that turn.
+        def compute_loss(self, batch):
+            if self.step == 2:
+                raise InterruptedError
+            if self.step == 1:
+                counted.append(window.enter_context(device.counting()))
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+    counted, model = [], torchvision.models.resnet50(num_classes=3)
+    loader = DataLoader(TensorDataset(torch.randn(16, 3, 32, 32), torch.arange(16) % 3), 4)
+    config = TrainerConfig(max_steps=4, batch_norm=batch_norm, **UNCHECKED)
+    with ExitStack() as window, suppress(InterruptedError):
+        Counted(model, torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9), loader, config).fit()
+    (counts,) = counted
+    return counts
+
+
+@pytest.mark.parametrize("batch_norm, most_operators", [("sync", 1800), ("local", 650)])
+def test_resnet50_waits_once_a_step_and_launches_few_operators(simulated_pools, batch_norm, most_operators):
+    for counts in simulated_pools[2].run(count_a_step_of_resnet50, batch_norm, time_limit=240):
+        print(counts.operators.total(), counts)
+        assert counts.operators["convolution_backward"] == 53
+        assert counts.waits.total() == 1
+        assert counts.operators.total() <= most_operators
+
+
+class Wide(Case):
+    """Its last layers fill DDP's first bucket, and each rank of `Wide(swapped=True)` reaches one at another time."""
+
+    steps, samples, swapped = 3, 21, False
+
+    def model(self):
+        norms = {"early": nn.BatchNorm1d(400), "late": nn.BatchNorm1d(400)}
+        return layers(stem=nn.Linear(4, 400), **norms, side=nn.Linear(400, 400), head=nn.Linear(400, 4))
+
+    def loss(self, model, batch, step):
+        stem = model.stem(batch[0])
+        hidden = model.early(stem)
+        if self.swapped and 0 in batch[2] % 7:
+            side, hidden = model.side(hidden), model.late(hidden.tanh())
+        else:
+            hidden, side = model.late(hidden.tanh()), model.side(hidden)
+        if step == 2 and stem.device.type == "sim":
+            counts = self.window.enter_context(device.counting())
+            stem.register_hook(lambda _: self.sums.append(counts.collectives["all_reduce"]))
+        return F.mse_loss(model.head((hidden + side).tanh()), batch[1])
+
+
+def sums_before_the_first_layer(case):
+    case.sums = []
+    with ExitStack() as case.window:
+        state, _ = fit(case)
+    return {name: value.cpu() for name, value in state.items()}, case.sums
+
+
+@pytest.mark.parametrize("swapped, buckets", [(False, 1), (True, 0)])
+def test_gradients_go_out_during_backward_unless_that_would_break_the_order(simulated_pools, swapped, buckets):
+    """The back end refuses ranks whose order of collectives differs, across all groups."""
+    case = Wide(swapped=swapped, device="sim", **UNCHECKED)
+    for state, sums in simulated_pools[2].run(sums_before_the_first_layer, case):
+        # Each batch norm has one sum of its own.
+        assert sums == [2 + buckets]
+        assert_close(state, case.expected())
