@@ -59,7 +59,9 @@ class Replicated(Strategy):
             yield
 
     def reducer(self, parameters: list[nn.Parameter], has_idle_parameters: bool) -> Reducer:
-        return BucketReducer(parameters, has_idle_parameters) if parameters else Reducer([])
+        # On a device, DDP's search costs pinned memory and a second wait. Idle parameters are found without it too.
+        searches = has_idle_parameters and self._device.type == "cpu"
+        return BucketReducer(parameters, searches) if parameters else Reducer([])
 
 
 class BucketReducer(Reducer):
