@@ -46,6 +46,33 @@ def test_resnet50_waits_once_a_step_and_launches_few_operators(simulated_pools, 
         assert counts.operators.total() <= most_operators
 
 
+class WithIdleHead(Case):
+    steps = 4
+
+    def model(self):
+        return layers(body=None, idle=None)
+
+    def loss(self, model, batch, step):
+        if step == 2 and batch[0].device.type == "sim":
+            self.counts = self.window.enter_context(device.counting())
+        elif step == 3 and batch[0].device.type == "sim":
+            self.window.close()
+        return F.mse_loss(model.body(batch[0]), batch[1])
+
+
+def fit_and_count_waits(case):
+    with ExitStack() as case.window:
+        state, _ = fit(case)
+    return {name: value.cpu() for name, value in state.items()}, case.counts.waits
+
+
+def test_an_idle_head_keeps_its_weights_and_costs_no_wait(simulated_pools):
+    case = WithIdleHead(device="sim", **UNCHECKED)
+    for state, waits in simulated_pools[2].run(fit_and_count_waits, case):
+        assert waits.total() == 1
+        assert_close(state, case.expected())
+
+
 class Wide(Case):
     """Its last layers fill DDP's first bucket, and each rank of `Wide(swapped=True)` reaches one at another time."""
 
