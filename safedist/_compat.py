@@ -218,7 +218,7 @@ def operations_entered(group: Any) -> int:
     """By this rank, finished or not. gloo counts sends and receives too, and some back ends count nothing."""
     count = 0
     for device in group._device_types:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, AttributeError):
             count += group._get_backend(device)._get_sequence_number_for_group()
     return count
 

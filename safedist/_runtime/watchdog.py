@@ -12,11 +12,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 import torch.distributed as dist
 
+from safedist._compat import all_groups, operations_entered
 from safedist._runtime import failures, notices
 from safedist._runtime.activity import now, users_frames
 from safedist._runtime.deadlocks import DeadlockFinder
@@ -46,7 +47,7 @@ class Watchdog:
         # A connection of our own: the main thread may be blocked on the shared one.
         self._store = dist.PrefixStore("safedist/watchdog", store.clone())
         self._watched_thread = threading.get_ident()
-        self._wait: Any = None
+        self._wait: tuple[int, int] | None = None
         self._waited = 0.0
         self._warned = False
         self._answered = 0
@@ -81,21 +82,21 @@ class Watchdog:
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._watched_thread)
 
-    def _current_wait(self) -> Any:
-        """Something that stays the same object for as long as this rank is in one collective."""
+    def _current_wait(self) -> tuple[int, int] | None:
+        """Numbers that stay the same while this rank is in one collective. Its frame would keep its tensors alive."""
         work = now.latest_work
         if work is not None and not work.is_completed():
-            return work
+            return id(work), sum(now.collectives_entered.copy().values())
         frame = self._frame()
         if now.phase and frame and frame.f_code.co_filename.startswith(_TORCH_DISTRIBUTED):
-            return frame
+            return id(frame), sum(map(operations_entered, all_groups()))
         return None
 
     def _keep_time(self) -> None:
         before = time.monotonic()
         while not self._stopping.wait(_TICK):
             wait, moment = self._current_wait(), time.monotonic()
-            if wait is None or wait is not self._wait:
+            if wait is None or wait != self._wait:
                 self._wait, self._waited, self._warned = wait, 0.0, False
             else:
                 # A job that was suspended as a whole has not been waiting.

@@ -194,11 +194,10 @@ def test_own_state_returns_to_the_device_that_it_left(accelerator, tmp_path):
 
 def memory_after_each_evaluation(name):
     trainer, readings = Run(device=name).trainer(), []
-    for number in range(100):
+    # Earlier tests have left garbage on these ranks.
+    gc.collect()
+    for _ in range(100):
         trainer.evaluate()
-        if number in (5, 99):
-            # Garbage that waits for the collector is not a leak.
-            gc.collect()
         readings.append(torch.get_device_module(name).memory_allocated())
     return readings
 
