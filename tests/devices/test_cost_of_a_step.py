@@ -1,7 +1,6 @@
 """What a step asks of the simulated device: its waits, its operators, and when its gradients go out."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import fields
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from safedist import SafeTrainer, TrainerConfig
 from tests.simulated import device
 from tests.training.cases import Case, assert_close, fit, layers
-
-UNCHECKED = {"split_check": "off"} if "split_check" in {field.name for field in fields(TrainerConfig)} else {}
 
 
 def count_a_step_of_resnet50(batch_norm):
@@ -30,7 +27,7 @@ def count_a_step_of_resnet50(batch_norm):
 
     counted, model = [], torchvision.models.resnet50(num_classes=3)
     loader = DataLoader(TensorDataset(torch.randn(16, 3, 32, 32), torch.arange(16) % 3), 4)
-    config = TrainerConfig(max_steps=4, batch_norm=batch_norm, **UNCHECKED)
+    config = TrainerConfig(max_steps=4, batch_norm=batch_norm, split_check="off")
     with ExitStack() as window, suppress(InterruptedError):
         Counted(model, torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9), loader, config).fit()
     (counts,) = counted
@@ -67,7 +64,7 @@ def fit_and_count_waits(case):
 
 
 def test_an_idle_head_keeps_its_weights_and_costs_no_wait(simulated_pools):
-    case = WithIdleHead(device="sim", **UNCHECKED)
+    case = WithIdleHead(device="sim", split_check="off")
     for state, waits in simulated_pools[2].run(fit_and_count_waits, case):
         assert waits.total() == 1
         assert_close(state, case.expected())
@@ -105,7 +102,7 @@ def sums_before_the_first_layer(case):
 @pytest.mark.parametrize("swapped, buckets", [(False, 1), (True, 0)])
 def test_gradients_go_out_during_backward_unless_that_would_break_the_order(simulated_pools, swapped, buckets):
     """The back end refuses ranks whose order of collectives differs, across all groups."""
-    case = Wide(swapped=swapped, device="sim", **UNCHECKED)
+    case = Wide(swapped=swapped, device="sim", split_check="off")
     for state, sums in simulated_pools[2].run(sums_before_the_first_layer, case):
         # Each batch norm has one sum of its own.
         assert sums == [2 + buckets]
