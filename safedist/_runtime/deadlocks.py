@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -47,7 +47,7 @@ def current_wait(frame: FrameType | None) -> Wait | None:
     arguments = frame.f_locals if code.co_filename == _COLLECTIVES else {}
     if "group" not in arguments:
         return _wait_in(None, "wait")
-    group = arguments["group"] or dist.group.WORLD
+    group: Any = arguments["group"] or dist.group.WORLD
     # The forms of all_gather, and those of reduce_scatter, are one operation to a back end.
     wait = _wait_in(group.group_name, "_".join(code.co_name.strip("_").split("_")[:2]))
     if code.co_name not in _PAIRS:
@@ -61,7 +61,7 @@ def _wait_in(name: str | None, operation: str) -> Wait:
     groups = all_groups()
     entered = {group.group_name: operations_entered(group) for group in groups} | now.collectives_entered
     partial = [group for group in groups if group.size() < dist.get_world_size()]
-    members = {group.group_name: dist.get_process_group_ranks(group) for group in partial}
+    members = {str(group.group_name): dist.get_process_group_ranks(group) for group in partial}
     return Wait(entered, name, entered.get(name or "", 0), operation, members=members)
 
 

@@ -27,8 +27,10 @@ def test_a_recipe_trains_as_on_the_cpu_and_resumes_to_the_same_bytes(two_ranks, 
     launch = ["launch", "reid/small", f"data.root={data}", *write_data("reid/small", data), "data.workers=0"]
     launch += ["run.max_steps=3", "run.log_every=1"]
 
+    scores = succeed(two_ranks, *launch, "run.device=sim", "run.split_check=error", f"run.output_dir={unbroken}")
+    # The check is slow on this device, and changes no result.
+    launch += ["run.split_check='off'"]
     expected = succeed(two_ranks, *launch, "run.device=cpu", f"run.output_dir={cpu}")
-    scores = succeed(two_ranks, *launch, "run.device=sim", f"run.output_dir={unbroken}")
     assert losses(unbroken) == pytest.approx(losses(cpu), rel=1e-4)
     assert json.loads(scores) == pytest.approx(json.loads(expected), rel=1e-4)
 
