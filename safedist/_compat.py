@@ -30,12 +30,12 @@ batch_norm_backward = torch.ops.aten.native_batch_norm_backward
 class Inventory:
     """One quick walk over a model. Module.parameters() and its like build names, and take several times as long."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, *models: nn.Module) -> None:
         self.parameters: list[nn.Parameter] = []
         self.buffers: list[tuple[dict[str, Any], str, Tensor]] = []
         self.batch_norms: list[BatchNorm] = []
-        modules: list[Any] = [model]
-        seen = {id(model), id(None)}
+        modules: list[Any] = list(dict.fromkeys(models))
+        seen = {*map(id, models), id(None)}
         for module in modules:
             for child in module._modules.values():
                 if id(child) not in seen:
@@ -50,6 +50,11 @@ class Inventory:
 
 
 HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+
+
+def buffer_table(module: nn.Module) -> Any:
+    """The owner that an `Inventory` lists with each of the module's buffers."""
+    return module._buffers
 
 
 def buffers_of(module: nn.Module) -> tuple[dict[str, Tensor | None], set[str]]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from safedist._checkpoint.folder import new_run_folder
 from safedist._checkpoint.weights import initialise_from
@@ -20,16 +19,16 @@ from safedist._runtime.communication import on_every_rank, on_rank, require_agre
 from safedist._runtime.failures import report_uncaught_errors
 from safedist._state import RunState
 from safedist._step.optimizers import Optimizers, refuse_foreign_tensors
-from safedist._wording import listing
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 # Paths may differ from one machine to the next.
-_MAY_DIFFER = ("output_dir", "init_from", "trackers", "timeout_seconds")
+_MAY_DIFFER = ("output_dir", "init_from", "trackers", "timeout_seconds", "max_time")
 
 
 def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, config: Any, trainer: Any) -> RunState:
     report_uncaught_errors()
+    config = TrainerConfig() if config is None else config
     if not isinstance(config, TrainerConfig):
         raise SafedistError(f"config is a {type(config).__name__}. Give a TrainerConfig(max_epochs=...).")
     device = world.choose_device(config.device)
@@ -50,9 +49,10 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
             optimizers.move_state_to_parameters()
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
         optimizers.require_equal_settings()
+    state = RunState(config, device, model, strategy, optimizers, feed, trainer)
     if config.compile:
         model.compile()
-    return RunState(config, device, model, strategy, optimizers, feed, trainer)
+    return state
 
 
 def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConfig) -> None:
@@ -60,11 +60,6 @@ def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConf
         raise SafedistError(f"model is a {type(model).__name__}. Give a torch.nn.Module; put several in a ModuleDict.")
     if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
         raise SafedistError("the model is already wrapped for data parallelism. Give the bare module, model.module.")
-    if lazy := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if is_lazy(tensor)]:
-        raise SafedistError(
-            f"the model has lazy modules, so {listing(lazy, most=4)} cannot be copied between ranks.\n"
-            "Run one batch through the model before you build the optimizer and the trainer."
-        )
     refuse_foreign_tensors(optimizers, model)
     if world.rank() == 0:
         check_installed(config.trackers)

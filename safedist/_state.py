@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from safedist._average import MovingAverage
 from safedist._data.feed import Feed
 from safedist._model_changes import ModelChanges
 from safedist._parallel.strategy import Strategy
@@ -14,6 +15,7 @@ from safedist._runtime.randomness import RunStreams
 from safedist._step.history import Histories
 from safedist._step.optimizer_state import OptimizerState
 from safedist._step.optimizers import Optimizers
+from safedist._tracked import Tracked
 from safedist.config import TrainerConfig
 
 
@@ -47,6 +49,28 @@ class Buffers(NamedTuple):
             self.model.get_buffer(name).detach().copy_(value)
 
 
+class PieceSize:
+    """The most samples that go through the loss at once."""
+
+    def __init__(self, setting: int | str | None) -> None:
+        self.samples = setting if isinstance(setting, int) else None
+        self._is_automatic, self._news = setting == "auto", ""
+
+    def shrink(self, samples: int, cause: str) -> None:
+        self.samples, self._news = samples, self._news or cause
+
+    def take_news(self) -> str:
+        news, self._news = self._news, ""
+        return news
+
+    def state_dict(self) -> int | None:
+        return self.samples if self._is_automatic else None
+
+    def load_state_dict(self, state: int | None) -> None:
+        if self._is_automatic:
+            self.samples = state
+
+
 @dataclass
 class RunState:
     config: TrainerConfig
@@ -65,6 +89,8 @@ class RunState:
     def __post_init__(self) -> None:
         self.own = OwnState(self.trainer)
         self.changes, self.streams = ModelChanges(self.model), RunStreams(self.config.seed, self.device)
+        self.tracked, self.piece_size = Tracked(self.device), PieceSize(self.config.micro_batch_size)
+        self.average = None if self.config.ema_decay is None else MovingAverage(self.model, self.config.ema_decay)
         self.optimizer_state = OptimizerState(self.optimizers, self.model, self.config.resume_settings)
 
     def parts(self) -> dict[str, Stateful]:
@@ -75,10 +101,26 @@ class RunState:
             "progress": self.progress,
             "histories": self.histories,
             "optimizers": self.optimizer_state,
+            **({"ema": self.average} if self.average else {}),
+            "tracked": self.tracked,
             "own": self.own,
+            "pieces": self.piece_size,
             "data": self.feed,
             "random": self.streams,
         }
+
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        """The model under the empty name, and the tracked modules under theirs."""
+        return {"": self.model, **self.tracked.modules}
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        return [pair for name, module in self.modules.items() for pair in module.named_modules(prefix=name)]
+
+    def overrides(self, method: str) -> bool:
+        """Whether the user's trainer has one of its own."""
+        code = getattr(getattr(self.trainer, method), "__code__", None)
+        return code is None or code.co_qualname != f"SafeTrainer.{method}"
 
     def identity(self) -> dict[str, Any]:
         """What a program must share with a run to resume it."""

@@ -12,6 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from safedist._parallel.exchanges import exchange
 from safedist._parallel.tape import current_tape
 from safedist._runtime import world
+from safedist._runtime.activity import now
 from safedist.errors import SafedistError
 
 __all__ = ["Mean", "all_gather", "all_sum", "process_group"]
@@ -53,6 +54,8 @@ def all_sum(x: Tensor) -> Tensor:
 @torch.compiler.disable
 def _across_ranks(x: Tensor, gather: bool) -> Any:
     current_tape().mixes_samples = True
+    if now.relay is not None:
+        return now.relay.exchange(torch.as_tensor(x), gather)
     if world.size() == 1:
         return x
     # The dry run follows values from one operation to the next, and should see this as one.

@@ -2,8 +2,10 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -22,6 +24,9 @@ _LEAST = {
     "log_every": 1,
     "max_skipped_steps": 1,
 }
+_EXAMPLES = {"trackers": ["tensorboard"], "recompute": ["layer1.*", "Bottleneck"]}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_UNIT = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +58,15 @@ class TrainerConfig:
     compile: bool = False
     split_check: Literal["warn", "error", "off"] = "warn"
     resume_settings: Literal["saved", "new"] = "saved"
+    ema_decay: float | None = None
+    max_time: float | str | None = None
+    micro_batch_size: int | Literal["auto"] | None = None
+    recompute: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(TrainerConfig).items():
             if getattr(self, name) is not None or type(None) not in get_args(hint):
                 object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
-        if self.max_steps is None and self.max_epochs is None:
-            raise SafedistError("the run has no end. Set max_steps or max_epochs.")
         if self.patience is not None and self.monitor is None:
             raise SafedistError("patience needs a score to watch. Set monitor to a key of the evaluation.")
 
@@ -73,10 +80,19 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         if not is_number or value != int(value) or value < _LEAST[name]:
             refuse(f"a whole number of at least {_LEAST[name]}")
         return int(value)
-    if name == "trackers":
+    if name == "micro_batch_size":
+        if value != "auto" and not (is_number and value == int(value) and value >= 1):
+            refuse("a whole number of at least 1, or 'auto'")
+        return value if value == "auto" else int(value)
+    if name == "max_time":
+        seconds = float(value) if is_number else _seconds_in(value)
+        return seconds if seconds > 0 else refuse("seconds above zero, or text such as '3h50m' or '03:50:00'")
+    if name == "ema_decay" and not (is_number and 0 <= value <= 1):
+        refuse("a number from 0 to 1, such as 0.999")
+    if name in _EXAMPLES:
         names = (value,) if isinstance(value, str) else value
-        if not isinstance(names, Sequence) or not all(isinstance(tracker, str) for tracker in names):
-            refuse("a list of names, such as ['tensorboard']")
+        if not isinstance(names, Sequence) or not all(isinstance(entry, str) for entry in names):
+            refuse(f"a list of names, such as {_EXAMPLES[name]}")
         return tuple(names)
     if get_origin(hint) is Literal and value not in get_args(hint):
         refuse("one of " + ", ".join(map(repr, get_args(hint))))
@@ -93,3 +109,16 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
     if name == "compile" and not isinstance(value, bool):
         refuse("true or false")
     return value
+
+
+def _seconds_in(value: Any) -> float:
+    """Zero if it cannot be read. `50:00` cannot: Slurm means minutes by it, and a clock hours."""
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+        return float(sum(int(count or 0) * unit for count, unit in zip(clock.groups(), _SECONDS.values(), strict=True)))
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    is_whole = re.fullmatch(f"({_UNIT})+", text)
+    return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_UNIT, text)) if is_whole else 0.0

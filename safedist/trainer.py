@@ -1,38 +1,35 @@
-"""The class that users subclass, and its loop."""
+"""The class that users subclass."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safedist._checkpoint.checkpointer import Checkpointer
-from safedist._checkpoint.resuming import load_run
-from safedist._diagnosis.drift import DriftWatch
+from safedist._checkpoint.resuming import load_run, load_weights
 from safedist._diagnosis.gradient_map import GradientMap
 from safedist._diagnosis.inspector import Inspector
 from safedist._diagnosis.leaks import LeakWatch
 from safedist._evaluation.evaluator import Evaluator
 from safedist._evaluation.model_state import eval_mode
+from safedist._loop import Loop
 from safedist._reporting.journal import Journal
 from safedist._runtime import world
-from safedist._runtime.activity import now, phase
-from safedist._runtime.communication import any_rank, barrier
-from safedist._runtime.notices import warn
-from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
-from safedist._setup import planned_steps, start_run
+from safedist._runtime.activity import now
+from safedist._runtime.signals import Requests
+from safedist._setup import start_run
 from safedist._state import RunState
 from safedist._step.stepper import Stepper, Watcher
 from safedist._step.update import Updater
-from safedist._step.window import autocast
+from safedist._wording import listing
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 __all__ = ["SafeTrainer"]
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
 class SafeTrainer:
@@ -46,32 +43,33 @@ class SafeTrainer:
     _before_fit: ClassVar[list[Callable[[Any], None]]] = []
     """How `safedist check` and `verify` get hold of a script's trainer."""
 
+    ema_model: nn.Module
+    """With `ema_decay`, the average of the weights. Without it the name is free."""
+
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | Mapping[str, Optimizer],
-        train_loader: Iterable[Any],
-        config: TrainerConfig,
+        optimizer: Optimizer | Mapping[str, Optimizer] | None = None,
+        train_loader: Iterable[Any] | None = None,
+        config: TrainerConfig | None = None,
         *,
         scheduler: Any = None,
-        val_loader: Iterable[Any] | None = None,
+        val_loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         metrics: Any = None,
     ) -> None:
         self.train_loader, self.val_loader = train_loader, val_loader
         # Two underscores keep these clear of whatever a subclass names its own attributes.
         self.__has_own_folder = getattr(config, "output_dir", None) is not None
         state = self.__state = start_run(model, optimizer, scheduler, train_loader, config, self)
-        self.__progress, self.__requests, self.__journal = state.progress, Requests(), Journal()
-        self.__evaluator = Evaluator(state, metrics)
+        requests, journal = self.__requests, self.__journal = Requests(), Journal()
+        self.__evaluator, self.__leaks = Evaluator(state, metrics), LeakWatch(state.device)
         if val_loader is not None:
-            self.__evaluator.feed_for("val_loader", val_loader)
-        self.__stepper, self.__updater = Stepper(state), Updater(state, self.__requests)
-        self.__inspector = Inspector(
-            state, self.__stepper, self.__journal, self.__requests, self.__evaluator.feeds.values()
-        )
-        self.__checkpointer, self.__leaks = Checkpointer(state), LeakWatch(state.device)
-        self.__drift, self.__watcher = DriftWatch(state), Watcher()
-        self.__has_fitted = False
+            self.__evaluator.feeds_for(val_loader, "val_loader", keep=True)
+        self.__stepper, self.__updater = Stepper(state), Updater(state, requests, journal)
+        self.__inspector = Inspector(state, self.__stepper, journal, requests, self.__evaluator.feeds.values())
+        self.__loop = Loop(state, self.__stepper, journal, requests)
+        if state.average:
+            self.ema_model = state.average.model
         state.streams.start()
 
     # What a subclass overrides.
@@ -105,34 +103,37 @@ class SafeTrainer:
         """Trains, and returns the last evaluation. `resume` is a checkpoint's path, or "auto" for the newest."""
         for command in SafeTrainer._before_fit:
             command(self)
-        with self.__running(resume):
-            progress, moved = self.__progress, False
-            try:
-                while progress.unsettled or not progress.is_finished(self.config):
-                    if not progress.unsettled:
-                        self.__take_step()
-                    self.__settle_step()
-                    moved = True
-            except Interrupted:
-                self.__save_and_exit()
-            if not moved and self.val_loader is not None and progress.scored_step != progress.step:
-                self.__score()
-            self.__drift.compare()
-            self.__checkpointer.finish(with_checkpoint=moved)
-            if self.__agree().interrupt:
-                self.__exit()
+        self.__refuse_unready(resume)
+        loop, progress, has_moved = self.__loop, self.__state.progress, False
+        with loop.running(resume, self._recipe_text):
+            while progress.unsettled or not progress.is_finished(self.config):
+                if not progress.unsettled:
+                    loop.take_step()
+                loop.settle_step()
+                has_moved = True
+            loop.score_last_step()
+            loop.finish(with_checkpoint=has_moved)
+            loop.exit_if_interrupted()
         return dict(progress.scores)
 
-    def evaluate(self) -> dict[str, float]:
-        """The metrics over the validation set, equal on every rank. Every rank must call it."""
-        if self.val_loader is None:
+    def evaluate(self, loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None) -> dict[str, float]:
+        """The metrics over a loader, or over `val_loader`, equal on every rank. Every rank must call it."""
+        if loader is not None:
+            feeds = self.__evaluator.feeds_for(loader, "evaluate's loader", keep=False)
+        elif self.val_loader is not None:
+            feeds = self.__evaluator.feeds_for(self.val_loader, "val_loader", keep=True)
+        else:
             raise SafedistError("there is nothing to evaluate on. Give the trainer a val_loader.")
         # A signal may cut in only where no code of the user's is left half done.
-        may_abort = not self.__stepper.current and not self.__overrides("evaluate")
-        feed = self.__evaluator.feed_for("val_loader", self.val_loader)
-        scores = self.__evaluator.run(feed, self.__eval_batch, lambda: may_abort and self.__requests.interrupt)
+        may_abort = self.__loop.is_scoring and not self.__state.overrides("evaluate")
+        eval_step = self.__loop.watcher.wrap(self.eval_step)
+        scores = self.__evaluator.evaluate(feeds, eval_step, lambda: may_abort and self.__requests.interrupt)
         self.__leaks.observe()
         return scores
+
+    def collect(self, function: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
+        """What `function(batch)` gives for each sample, once and in order, on every rank. Every rank must call it."""
+        return self.__evaluator.collect(function, loader)
 
     def optimize(
         self,
@@ -141,31 +142,57 @@ class SafeTrainer:
         *,
         optimizer: str | None = None,
         combine: Callable[[Tensor], Tensor] | None = None,
+        closure: bool | None = None,
     ) -> bool:
         """One update of the named optimizer, or of all. Returns whether it was applied.
 
-        `combine` maps a matrix, with a row for the gradient of each top-level key of the losses, to a vector.
+        `combine` maps a matrix, with a row for the gradient of each top-level key of the losses, to a vector. With
+        `closure=True` the optimizer's step finds the gradients, and gets a function that computes them again.
         """
-        with self.__stepper.window(self.__watcher.wrap(loss_fn), batches, optimizer) as (step, window):
+        self.__state.optimizers.check_closure(optimizer, closure)
+        with self.__stepper.window(self.__loop.watcher.wrap(loss_fn), batches, optimizer) as (step, window):
             if step.stand_in:
                 step.stand_in(window)
                 return True
             self.__inspector.before_update(window)
-            update = self.__updater.update(window, combine)
+            update = self.__updater.update(window, combine, closure)
             step.requests = update.ledger.requests
             label = self.__state.optimizers.label(optimizer)
             self.__journal.note_update(label, update.ledger.losses, update.gradient_norm, update.is_non_finite)
-            self.__watcher.after_update(window, update.ledger.losses)
+            self.__loop.watcher.after_update(window, update.ledger.losses)
             self.__inspector.after_update(window, update)
         return update.applied
 
     def check(self) -> GradientMap:
         """Which loss term trains which module, found on the next batch with no side effect. Print the result."""
-        progress = self.__progress
-        self.__follow_loader()
+        self.__refuse_without_training("check")
+        self.__loop.follow_loader()
+        progress = self.__state.progress
         place = (progress.epoch + 1, 0) if progress.epoch_is_over else (progress.epoch, progress.position)
-        parts = self.__state.feed.peek(*place, self.config.accumulation_steps)
-        return self.__inspector.check(self.train_step, parts)
+        return self.__inspector.check(self.train_step, self.__state.feed.peek(*place, self.config.accumulation_steps))
+
+    def load_weights(self, source: str | Path) -> None:
+        """From "best", a checkpoint, a run folder or a weights file. Every rank must call it."""
+        self.__loop.checkpointer.report_failure(wait=True)
+        self.__state.optimizers.eval()
+        load_weights(self.__state, source)
+        self.__state.progress.scored_step = None
+
+    def track(self, **objects: Any) -> None:
+        """Makes objects with `state_dict` and `load_state_dict` a part of the run. Every rank must call it."""
+        self.__state.tracked.add(objects)
+
+    def after_step(self, function: Hook) -> Hook:
+        """`fit` calls `function()` after each step, on every rank."""
+        return self.__register("step", function)
+
+    def after_epoch(self, function: Hook) -> Hook:
+        """`fit` calls `function()` after each epoch and its evaluation, on every rank."""
+        return self.__register("epoch", function)
+
+    def after_evaluation(self, function: Hook) -> Hook:
+        """`fit` calls `function(scores)` after each of its evaluations, on every rank."""
+        return self.__register("evaluation", function)
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Records a number for the next line of the log, averaged over the ranks that gave one."""
@@ -201,145 +228,58 @@ class SafeTrainer:
 
     @property
     def rank(self) -> int:
-        return world.rank()
+        """Inside a loss that spans pieces, each piece counts as a rank."""
+        return now.relay.place[0] if now.relay and now.relay.place else world.rank()
 
     @property
     def world_size(self) -> int:
-        return world.size()
+        return now.relay.place[1] if now.relay and now.relay.place else world.size()
 
     @property
     def epoch(self) -> int:
-        return self.__progress.epoch
+        return self.__state.progress.epoch
 
     @property
     def step(self) -> int:
         """The number of finished `train_step` calls, skipped updates included."""
-        return self.__progress.step
+        return self.__state.progress.step
 
-    # The parts of `fit`.
+    def __register(self, event: str, function: Hook) -> Hook:
+        if not callable(function):
+            raise SafedistError(f"after_{event} was given a {type(function).__name__}. Give it the function itself.")
+        if now.mode != "rehearsal":
+            self.__loop.hooks[event].append(function)
+        return function
 
-    @contextmanager
-    def __running(self, resume: str | Path | None) -> Iterator[None]:
-        config, state = self.config, self.__state
+    def __refuse_without_training(self, action: str) -> None:
+        given = {"an optimizer": self.optimizers or None, "a train_loader": self.train_loader}
+        if lacking := [name for name, value in given.items() if value is None]:
+            raise SafedistError(f"{action} needs {listing(lacking)}. This trainer can only evaluate and collect.")
+
+    def __refuse_unready(self, resume: str | Path | None) -> None:
+        config, overrides = self.config, self.__state.overrides
+        self.__refuse_without_training("fit")
+        if config.max_steps is None and config.max_epochs is None and config.max_time is None:
+            raise SafedistError("the run has no end. Set max_steps or max_epochs, or max_time.")
         if resume == "auto" and not self.__has_own_folder:
             raise SafedistError("resume='auto' needs to know where to look. Set output_dir (run.output_dir).")
         if config.monitor and self.val_loader is None:
             raise SafedistError(f"monitor is {config.monitor!r}, but nothing is evaluated. Give a val_loader.")
-        if self.val_loader is not None and not self.__overrides("eval_step") and not self.__overrides("evaluate"):
+        if self.val_loader is not None and not overrides("eval_step") and not overrides("evaluate"):
             self.eval_step(None)
-        self.__progress.stop_requested = False
-        with phase("in fit"), signals_noted(self.__requests), state.streams.in_use(), ExitStack() as run:
-            barrier("fit")
-            run.callback(self.__leave_loader)
-            run.enter_context(self.__drift.watching())
-            if not self.step:
-                self.__follow_loader()
-            state.begin()
-            if self.__watcher.keeps_the_run:
-                run.enter_context(self.__checkpointer.opened(resume, self._recipe_text, goes_on=self.__has_fitted))
-                self.__has_fitted = True
-                now.step = self.step
-                run.enter_context(self.__journal.opened(config, self.step, planned_steps(self.__state)))
-                self.__journal.say(f"{'resuming' if self.step else 'training'} in {config.output_dir}")
-            if not any(module.training for module in self.model.modules()):
-                warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
-            yield
-        self.__requests.stop = False
-
-    def __leave_loader(self) -> None:
-        # After stop() the next fit goes on inside the epoch, which a loader with a state could not give again.
-        if not self.__progress.stop_requested:
-            self.__state.feed.close()
-
-    def __take_step(self) -> None:
-        progress, started = self.__progress, time.perf_counter()
-        self.__follow_loader()
-        parts = self.__state.feed.take(progress.epoch, progress.position, self.config.accumulation_steps)
-        waited, is_custom = time.perf_counter() - started, self.__overrides("train_step")
-        with self.__watcher.around_step(parts) as parts:
-            with self.__stepper.stepping(parts, is_custom=is_custom) as step:
-                self.train_step([part.batch for part in parts])
-                if step.requests is None:
-                    self.__drift.note_step_without_update()
-                # The ledger has carried the requests, unless the user's code ran after it.
-                requests = self.__agree() if is_custom or step.requests is None else step.requests
-            progress.count_step(len(parts), parts[-1].is_last)
-            now.step, progress.stop_requested = progress.step, requests.stop
-        self.__journal.note_step(progress.step, progress.epoch, sum(part.total for part in parts), waited)
-        self.__checkpointer.report_failure()
-        self.__drift.after_step(requests.doubt)
-        if progress.step % self.config.log_every == 0 or progress.is_finished(self.config):
-            self.__write_line(None)
-        if requests.interrupt:
-            raise Interrupted
-
-    def __settle_step(self) -> None:
-        """Evaluates, ends the epoch and saves, as far as each is due."""
-        progress, config, optimizers = self.__progress, self.config, self.__state.optimizers
-        is_best = False
-        if self.val_loader is not None and progress.is_due(config.eval_every):
-            self.__score()
-            if (score := progress.monitored(config)) is not None:
-                is_best = progress.judge(score, config.monitor_mode)
-                optimizers.follow_score(score)
-        elif self.val_loader is not None and progress.is_finished(config):
-            # Off the schedule, so it counts towards nothing: a run that is extended must equal an unbroken one.
-            self.__score()
-        should_save = is_best or progress.is_due(config.checkpoint_every)
-        if progress.epoch_is_over:
-            optimizers.end_epoch()
-        progress.settle()
-        if should_save and not progress.is_finished(config):
-            self.__drift.compare()
-            self.__checkpointer.save()
-
-    def __score(self) -> None:
-        progress = self.__progress
-        with self.__journal.clock_stopped():
-            progress.scores, progress.scored_step = dict(self.evaluate()), progress.step
-        self.__write_line(progress.scores)
-        progress.stop_requested |= self.__agree().stop
-
-    def __write_line(self, scores: Mapping[str, float] | None) -> None:
-        self.__journal.write_line(self.step, self.epoch, self.__state.optimizers.learning_rates(), scores)
-
-    def __save_and_exit(self) -> NoReturn:
-        self.__drift.compare()
-        self.__checkpointer.finish(with_checkpoint=True)
-        self.__exit()
-
-    def __exit(self) -> NoReturn:
-        self.__journal.say(f"interrupted: saved step {self.step} in {self.config.output_dir}; resume to go on")
-        raise SystemExit(INTERRUPTED_STATUS) from None
-
-    def __eval_batch(self, batch: Any) -> None:
-        with autocast(self.device, self.config.precision):
-            self.__watcher.wrap(self.eval_step)(batch)
-
-    def __follow_loader(self) -> None:
-        if self.__state.follow_loader():
-            self.__progress.position = 0
-
-    def __agree(self) -> Requests:
-        return Requests(
-            *any_rank("the end of a step", self.__requests.stop, self.__requests.interrupt, bool(now.doubts))
-        )
-
-    def __overrides(self, name: str) -> bool:
-        return getattr(getattr(self, name), "__func__", None) is not getattr(SafeTrainer, name)
 
     # For the command line.
 
     def _watch(self, make_watcher: Callable[[RunState], Watcher]) -> None:
-        self.__watcher = make_watcher(self.__state)
+        self.__loop.watcher = make_watcher(self.__state)
 
-    def _load_run(self, run: Path, checkpoint: str | None) -> None:
-        load_run(self.__state, run, checkpoint)
+    def _load_run(self, run: Path, checkpoint: str | None, ema: bool = False) -> None:
+        load_run(self.__state, run, checkpoint, ema)
 
     def _predict_into(self, inputs: list[Path], out: Path) -> None:
         try:
             out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
-        with eval_mode(self.model), torch.no_grad():
+        with eval_mode(nn.ModuleList(self.__state.modules.values())), torch.no_grad():
             self.predict(inputs, out)

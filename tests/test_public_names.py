@@ -44,15 +44,21 @@ def test_the_trainers_methods_and_properties():
         "state_dict": "()",
         "load_state_dict": "(state)",
         "fit": "(resume=None)",
-        "evaluate": "()",
-        "optimize": "(loss_fn, batches, *, optimizer=None, combine=None)",
+        "evaluate": "(loader=None)",
+        "collect": "(function, loader)",
+        "load_weights": "(source)",
+        "track": "(**objects)",
+        **dict.fromkeys(["after_step", "after_epoch", "after_evaluation"], "(function)"),
+        "optimize": "(loss_fn, batches, *, optimizer=None, combine=None, closure=None)",
         "check": "()",
         "log": "(name, value)",
         "stop": "()",
     }
     read_only = {name for name, value in public.items() if isinstance(value, property) and value.fset is None}
     assert read_only == {"model", "optimizers", "metrics", "config", "device", "rank", "world_size", "epoch", "step"}
-    expected = "(model, optimizer, train_loader, config, *, scheduler=None, val_loader=None, metrics=None)"
+    expected = (
+        "(model, optimizer=None, train_loader=None, config=None, *, scheduler=None, val_loader=None, metrics=None)"
+    )
     assert arguments(SafeTrainer) == expected
 
 
@@ -74,6 +80,10 @@ def test_the_settings_and_their_defaults():
         "max_skipped_steps": 25,
         "timeout_seconds": 600,
         "compile": False,
+        "ema_decay": None,
+        "max_time": None,
+        "micro_batch_size": None,
+        "recompute": (),
         "split_check": "warn",
         "resume_settings": "saved",
     }

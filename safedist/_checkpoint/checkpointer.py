@@ -126,6 +126,9 @@ class Checkpointer:
         weights = self._staging.copy(split_state(self._state.model)[0], "weights", contiguous=True)
         try:
             format.write_weights(weights, self._run / format.WEIGHTS)
+            if average := self._state.average:
+                weights = self._staging.copy(split_state(average.model)[0], "weights", contiguous=True)
+                format.write_weights(weights, self._run / format.AVERAGE)
         except (OSError, SafetensorError) as error:
             raise SafedistError(
                 f"cannot write {self._run / format.WEIGHTS}: {error}\n"

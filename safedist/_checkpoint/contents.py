@@ -14,7 +14,7 @@ from safedist._state import RunState
 from safedist.errors import SafedistError
 
 # These are kept for each rank, where the ranks differ. At another number of ranks, all get rank 0's.
-_MAY_DIFFER = ("changes", "buffers", "own", "data", "random")
+_MAY_DIFFER = ("changes", "buffers", "tracked", "own", "data", "random")
 # Or, for these, nothing.
 _OF_ONE_RANK = ("buffers", "random")
 
@@ -73,7 +73,9 @@ def restore(state: RunState, checkpoint: Checkpoint, source: str) -> None:
 def restore_for_inference(state: RunState, checkpoint: Checkpoint, source: str) -> None:
     state.changes.load_state_dict(revive(checkpoint.state.get("changes"), state.device))
     load_exactly(state.model, checkpoint.weights, revive(checkpoint.state["model"], state.device), source)
-    state.own.load_state_dict(revive(checkpoint.state["own"], state.device))
+    for name, part in state.parts().items():
+        if name in ("ema", "tracked", "own"):
+            part.load_state_dict(revive(checkpoint.state.get(name), state.device))
 
 
 def _refuse_other_run(saved: dict[str, Any], here: dict[str, Any], source: str, hint: str = "") -> None:

@@ -30,6 +30,7 @@ from safedist.errors import SafedistError
 FORMAT = 2
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "state.pt", "manifest.json"
 TRAINED, FROZEN = "trained.safetensors", "frozen-{}.safetensors"
+AVERAGE = "model_ema.safetensors"
 REPLACED = ".replaced-"
 _COMPLEX = "safedist.complex"
 FileFacts = dict[str, int | str]

@@ -1,14 +1,18 @@
 """Choosing the checkpoint to go on from, also where only some machines can see it."""
 
+import os
 from pathlib import Path
+from typing import Any
 
 from safedist._checkpoint import format
 from safedist._checkpoint.contents import restore_for_inference
 from safedist._checkpoint.folder import best_checkpoint, newest_whole
 from safedist._checkpoint.format import Checkpoint, list_checkpoints
+from safedist._checkpoint.values import revive
 from safedist._checkpoint.weights import load_exactly, read_weights
 from safedist._runtime import world
-from safedist._runtime.communication import broadcast_object, gather_objects, on_every_rank
+from safedist._runtime.activity import phase
+from safedist._runtime.communication import broadcast_object, gather_objects, on_every_rank, on_rank
 from safedist._runtime.notices import warn
 from safedist._state import RunState
 from safedist.errors import SafedistError
@@ -50,24 +54,66 @@ def _look(run: Path, resume: str | Path | None) -> tuple[Checkpoint | None, list
     return newest_whole(path) if (path / "checkpoints").is_dir() else (format.read(path), [])
 
 
-def load_run(state: RunState, run: Path, which: str | None) -> None:
-    """For `eval` and `predict`: the last weights, those of the `best` checkpoint, or those at a path."""
-    source = run if which is None else Path(which).expanduser()
-    if which == "best":
-        best = best_checkpoint(run, state.config.monitor_mode)
-        if best is None:
-            raise SafedistError(f"{run} has no best checkpoint. Train with run.monitor set, or leave --checkpoint out.")
-        source = best
-    checkpoint = None
-    if (source / format.MANIFEST).exists():
-        checkpoint = format.read(source)
-    elif source.is_dir():
-        checkpoint, damage = newest_whole(source)
-        if damage and (source / format.WEIGHTS).is_file():
-            checkpoint = None
-        if damage:
-            warn("\n".join([*damage, f"Using {f'step {checkpoint.step}' if checkpoint else format.WEIGHTS} instead."]))
+def load_run(state: RunState, run: Path, which: str | None, ema: bool) -> None:
+    """For `eval`, `predict` and `export`: the last weights, those of the `best` checkpoint, or those at a path."""
+    source = run if which is None else _resolve(state, run, which)
+    checkpoint = _checkpoint_at(source)
     if checkpoint:
         restore_for_inference(state, checkpoint, str(source))
     else:
-        load_exactly(state.model, read_weights(source), {}, source)
+        _load_bare(state, source, read_weights(source), None, _read_average(source))
+    if ema:
+        if not state.average or not (checkpoint.state.get("ema") if checkpoint else _read_average(source)):
+            raise SafedistError(f"{source} has no averaged weights. Train with run.ema_decay set, or leave --ema out.")
+        state.average.replace_the_model()
+        state.average = None
+
+
+def load_weights(state: RunState, source: str | Path) -> None:
+    """Rank 0 reads, since the others may not see the disk."""
+
+    def read() -> tuple[Any, ...]:
+        path = _resolve(state, Path(state.config.output_dir or ""), source)
+        if checkpoint := _checkpoint_at(path):
+            return path, checkpoint.weights, checkpoint.state["model"], checkpoint.state.get("ema")
+        return path, read_weights(path), None, _read_average(path)
+
+    with phase("loading weights"):
+        _load_bare(state, *on_rank("the weights", read))
+
+
+def _resolve(state: RunState, run: Path, source: str | Path) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise SafedistError(f"load_weights was given a {type(source).__name__}. Give 'best' or a path.")
+    if source != "best":
+        return Path(source).expanduser()
+    if state.config.monitor is None or not (best := best_checkpoint(run, state.config.monitor_mode)):
+        raise SafedistError(
+            f"{run} has no best checkpoint. Train with monitor (run.monitor) set to a key of the evaluation, or take "
+            "the last weights."
+        )
+    return best
+
+
+def _checkpoint_at(source: Path) -> Checkpoint | None:
+    if (source / format.MANIFEST).exists():
+        return format.read(source)
+    if not source.is_dir():
+        return None
+    checkpoint, damage = newest_whole(source)
+    if damage and (source / format.WEIGHTS).is_file():
+        checkpoint = None
+    if damage:
+        warn("\n".join([*damage, f"Using {f'step {checkpoint.step}' if checkpoint else format.WEIGHTS} instead."]))
+    return checkpoint
+
+
+def _read_average(source: Path) -> dict[str, Any] | None:
+    file = source / format.AVERAGE
+    return {"updates": 1, "tensors": read_weights(file)} if file.is_file() else None
+
+
+def _load_bare(state: RunState, source: Path, weights: Any, extras: Any, average: Any) -> None:
+    load_exactly(state.model, weights, revive(extras or {}, state.device), source)
+    if state.average:
+        state.average.load_state_dict(revive(average, state.device))

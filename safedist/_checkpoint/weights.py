@@ -28,17 +28,17 @@ def misfits(model: nn.Module, weights: Mapping[str, Any]) -> tuple[list[str], li
     """The keys of `weights` that fit the model, and a line for each kind that does not."""
     own = split_state(model)[0]
     shared = [key for key in own if key in weights]
-    fitting = [key for key in shared if own[key].shape == weights[key].shape]
+    fitting = dict.fromkeys(k for k in shared if nn.parameter.is_lazy(own[k]) or own[k].shape == weights[k].shape)
     kinds = {
         "another shape": [
             f"{key} (saved {list(weights[key].shape)}, here {list(own[key].shape)})"
             for key in shared
-            if own[key].shape != weights[key].shape
+            if key not in fitting
         ],
         "not saved": [key for key in own if key not in weights],
         "not in the model": [key for key in weights if key not in own],
     }
-    return fitting, [f"  {kind}: {listing(keys)}" for kind, keys in kinds.items() if keys]
+    return list(fitting), [f"  {kind}: {listing(keys)}" for kind, keys in kinds.items() if keys]
 
 
 def load_exactly(model: nn.Module, weights: Mapping[str, Tensor], extras: Mapping[str, Any], source: object) -> None:

@@ -1,6 +1,7 @@
 """Reading the user's single-process loader as this rank's parts, from any place in any epoch."""
 
 import itertools
+import weakref
 from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, default_collate
 
 from safedist._data.indexed import IndexedParts, samplers_of
 from safedist._data.moving import to_device
@@ -28,10 +29,14 @@ _numbers = itertools.count()
 
 
 class Feed:
-    def __init__(self, name: str, loader: Iterable[Any], seed: int, device: torch.device, *, training: bool) -> None:
+    def __init__(self, name: str, loader: Any, seed: int, device: torch.device, *, training: bool) -> None:
         self.name, self.loader, self._device = name, loader, device
         place = Place(world.rank(), world.size(), needs_placeholder=training)
-        self._source = _source_for(name, loader, place, seed)
+        self._source = _source_for(name, () if loader is None else loader, place, seed)
+        self.has_fields_only = getattr(loader, "collate_fn", None) is default_collate
+        if getattr(loader, "persistent_workers", False):
+            # The collector would close their queues before it asked them to end, and then wait seconds for each.
+            weakref.finalize(self, id, self._source)
         self._open: Generator[Part] | None = None
         self._next = (0, 0)
         self._peeked: list[Part] | None = None
@@ -168,7 +173,8 @@ def measure_parts(batches: Iterable[Any]) -> list[Part]:
     for batch in batches:
         samples = count_samples(batch)
         samples = 1 if samples is None else samples
-        parts.append(Part(batch, samples, sum(gather_number("optimize", samples))))
+        sizes = gather_number("optimize", samples)
+        parts.append(Part(batch, samples, sum(sizes), largest=max(sizes)))
     return parts
 
 

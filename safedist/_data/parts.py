@@ -1,7 +1,7 @@
 """A rank's part of a global batch."""
 
 import traceback
-from collections import UserDict
+from collections import UserDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,6 +39,11 @@ class Part(NamedTuple):
     failure: str | None = None
     """An error in a loader's worker travels as text, since torch would bury it in a second traceback."""
     origin: "Origin | None" = None
+    largest: int = 0
+    """The samples of the rank that has the most, or more."""
+    relay: Any = None
+    """For a piece, what answers its all_gather and all_sum."""
+    ends_window: bool = False
 
 
 class Origin:
@@ -92,19 +97,25 @@ def count_samples(batch: Any) -> int | None:
     return next((count for count in map(count_samples, fields) if count is not None), None)
 
 
+def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A mapping of the same class."""
+    if isinstance(mapping, UserDict):
+        # A tokenizer's output also gives its keys as attributes. The rest of it describes the whole batch.
+        other = object.__new__(type(mapping))
+        other.data = items
+        return other
+    if isinstance(mapping, defaultdict):
+        return defaultdict(mapping.default_factory, items)
+    try:
+        return type(mapping)(items)  # type: ignore[call-arg]
+    except TypeError:
+        return items
+
+
 def take_samples(batch: Any, rows: range, total: int) -> Any:
     """Some samples of a finished batch."""
-    if isinstance(batch, UserDict):
-        # A tokenizer's output also gives its keys as attributes. The rest of it describes the whole batch.
-        part = object.__new__(type(batch))
-        part.data = take_samples(batch.data, rows, total)
-        return part
     if isinstance(batch, Mapping):
-        items = {key: take_samples(value, rows, total) for key, value in batch.items()}
-        try:
-            return type(batch)(items)  # type: ignore[call-arg]
-        except TypeError:  # As with a defaultdict, whose first argument is not its items.
-            return items
+        return with_items(batch, {key: take_samples(value, rows, total) for key, value in batch.items()})
     is_sequence = isinstance(batch, list | tuple)
     if is_sequence and count_samples(batch) is not None:
         fields = [take_samples(field, rows, total) for field in batch]

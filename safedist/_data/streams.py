@@ -120,7 +120,7 @@ class StreamParts(_Unindexed):
             if not all(sizes):
                 spare = broadcast_object("a placeholder", part.batch, source=sizes.index(max(sizes)))
                 part = part if part.samples else part._replace(batch=spare)
-            yield part._replace(total=sum(sizes))
+            yield part._replace(total=sum(sizes), largest=max(sizes))
 
 
 class ReadyBatchParts(_Unindexed):
@@ -143,7 +143,7 @@ class ReadyBatchParts(_Unindexed):
         total = count_samples(batch)
         digest = fingerprint(batch) if number == 0 else total or 0
         if self._place.world_size == 1:
-            return Part(batch, total or 1, total or 1, digest)
+            return Part(batch, total or 1, total or 1, digest, origin=Origin(batch) if total else None)
         if not total:
             raise SafedistError(
                 f"cannot split a ready-made batch of type {type(batch).__name__} between ranks: it has no rows.\n"

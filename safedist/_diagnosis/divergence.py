@@ -16,6 +16,7 @@ from safedist._parallel.tape import Backward
 from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_objects
 from safedist._state import RunState
+from safedist._step.pieces import pieces
 from safedist._step.rehearsal import rehearsal, uncompiled
 from safedist._step.window import Window
 from safedist._wording import name_ranks
@@ -35,13 +36,13 @@ def explain_divergence(state: RunState, window: Window) -> SafedistError:
     # The scale has already been halved.
     scale = history.fp16_scale * 2 if window.precision == "fp16" else 1.0
     with rehearsal(state, window.batches, window.loss_fn), uncompiled(), _watching(state.model, symptoms):
-        for part in window.parts:
+        for part in pieces(state, window, history.reading):
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
             with window.forward(part, history.reading) as terms:
                 for key in history.terms:
                     term, symptoms.first_gradient = terms.get(key), None
                     take_gradients(window.inventory.parameters)
-                    Backward([term.local_value * scale] if term else []).run(retain_graph=True)
+                    Backward(terms.roots(key, scale)).run(retain_graph=True)
                     if term and not math.isfinite(value := float(term.local_value.detach())):
                         facts.append(f"the term {key.name} is {value}")
                     elif term and symptoms.first_gradient:

@@ -17,7 +17,9 @@ from safedist._runtime.communication import gather_objects
 from safedist._state import RunState
 from safedist._step.history import History
 from safedist._step.optimizers import refuse_foreign_tensors
+from safedist._step.pieces import learn_side_effects, pieces
 from safedist._step.rehearsal import rehearsal, uncompiled
+from safedist._step.terms import TermKey
 from safedist._step.window import Window
 
 
@@ -51,6 +53,7 @@ class Observation:
     awaiting_zero_weights: set[str] = field(default_factory=set)
     """Parameters whose gradient is zero only because other weights start at zero."""
     mixes_samples: bool = False
+    keys: set[TermKey] = field(default_factory=set)
 
     def absorb(self, other: "Observation", label: str | None = None) -> None:
         for name, theirs in other.terms.items():
@@ -59,6 +62,7 @@ class Observation:
             ours.paths = theirs.paths | ours.paths
             ours.is_detached &= theirs.is_detached
             ours.count += theirs.count
+        self.keys |= other.keys
         self.trained |= other.trained
         self.mixes_samples |= other.mixes_samples
         self.last_use = other.last_use | self.last_use
@@ -76,6 +80,7 @@ def dry_run(state: RunState, window: Window) -> tuple[History, Observation]:
     parameters = {name: value for name, value in state.model.named_parameters() if id(value) in ids}
     history = History()
     with phase("in the dry run"):
+        learn_side_effects(state, window)
         observation = _observe(state, parameters, window, history)
         zero = {name for name in parameters if observation.best_reach(name) == Reach.ZERO}
         if zero:
@@ -84,6 +89,7 @@ def dry_run(state: RunState, window: Window) -> tuple[History, Observation]:
                 nudged = _observe(state, parameters, window, History())
             observation.awaiting_zero_weights = {name for name in zero if nudged.best_reach(name) > Reach.ZERO}
     history.has_idle_parameters = any(observation.best_reach(name) == Reach.NONE for name in parameters)
+    history.mixes_samples = observation.mixes_samples
     if len(history.terms) == 1:
         history.expected_count = observation.terms[history.terms[0].name].count or 1.0
     return history, observation
@@ -92,12 +98,13 @@ def dry_run(state: RunState, window: Window) -> tuple[History, Observation]:
 def _observe(state: RunState, parameters: dict[str, nn.Parameter], window: Window, history: History) -> Observation:
     own, merged = Observation(trained=set(parameters)), Observation()
     with rehearsal(state, window.batches, window.loss_fn), uncompiled():
-        for part in window.parts:
+        for part in pieces(state, window, history.reading):
             observed = _observe_part(parameters, window, part, history)
             if part.samples:
                 own.absorb(observed)
     for observed in gather_objects("the dry run's results", own):
         merged.absorb(observed)
+    history.add_terms(merged.keys)
     return merged
 
 
@@ -105,18 +112,18 @@ def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Par
     flow = Dataflow(parameters)
     observation = Observation(last_use=flow.last_use)
     with window.forward(part, history.reading, flow) as terms:
-        own_keys = list(terms) if part.samples else []
-        keys = sorted({key for keys in gather_objects("the dry run's terms", own_keys) for key in keys})
-        history.add_terms(keys)
+        keys = observation.keys = {*terms, *terms.carried} if part.samples else set()
+        if part.relay is None:
+            # Every rank goes through every term, because another rank's backward may need this one's collectives.
+            keys = {key for keys in gather_objects("the dry run's terms", keys) for key in keys}
         observation.mixes_samples = current_tape().mixes_samples
-        # Every rank goes through every term, because another rank's backward may need this one's collectives.
-        for key in keys:
+        for key in sorted(keys):
             term = terms.get(key)
             take_gradients(window.inventory.parameters)
-            Backward([term.local_value] if term else []).run(retain_graph=True)
+            Backward(terms.roots(key)).run(retain_graph=True)
             trace = TermTrace({name: _reach_of(value.grad) for name, value in parameters.items()})
             if term:
-                trace.is_detached = not term.total.requires_grad
+                trace.is_detached = not any(root.requires_grad for root in terms.roots(key))
                 trace.count = part.samples if term.count is None else float(term.count)
                 reached = {name for name, reach in trace.reach.items() if reach > Reach.ZERO}
                 paths = flow.paths_to(term.total, reached)

@@ -1,7 +1,10 @@
 """The checks that surround updates: the dry run, the split check, and the account of a run that has diverged."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
+
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from safedist._data.feed import Feed
 from safedist._data.parts import Part
@@ -15,6 +18,9 @@ from safedist._runtime.communication import barrier
 from safedist._runtime.notices import warn
 from safedist._runtime.signals import Requests
 from safedist._state import RunState
+from safedist._step.history import History
+from safedist._step.lazy import initialise_lazy_modules
+from safedist._step.pieces import fitting_in_memory
 from safedist._step.rehearsal import rehearsal
 from safedist._step.stepper import Stepper
 from safedist._step.update import Update
@@ -39,7 +45,7 @@ class Inspector:
         state = self._state
         if window.optimizer in self._rehearsed and window.optimizer in state.histories:
             return
-        history, observation = dry_run(state, window)
+        history, observation = self._dry_run_that_fits(window)
         if window.optimizer in state.histories:
             # A resumed run has heard the findings, and only had to learn what its loss changes.
             self._rehearsed.add(window.optimizer)
@@ -68,10 +74,16 @@ class Inspector:
         state, observation, verdicts = self._state, Observation(), []
 
         def observe(window: Window) -> None:
-            observation.absorb(dry_run(state, window)[1], state.optimizers.label(window.optimizer))
+            observation.absorb(self._dry_run_that_fits(window)[1], state.optimizers.label(window.optimizer))
             verdicts.extend(self._splits.findings_for(window, self._val_feeds))
 
         barrier("check")
+        if any(isinstance(module, LazyModuleMixin) for module in state.model.modules()) and not state.overrides(
+            "train_step"
+        ):
+            # Inside the rehearsal, they would forget their shapes.
+            with self._stepper.stepping(parts, stand_in=partial(initialise_lazy_modules, state)):
+                train_step([part.batch for part in parts])
         with self._stepper.stepping(parts, stand_in=observe), rehearsal(state, [part.batch for part in parts]):
             train_step([part.batch for part in parts])
         report = GradientMap.of(state, observation)
@@ -81,6 +93,14 @@ class Inspector:
         doubts = dict.fromkeys(doubt for verdict in verdicts for doubt in verdict.doubts)
         report.notes.extend(f"the split check cannot tell {doubt}." for doubt in doubts)
         return report
+
+    def _dry_run_that_fits(self, window: Window) -> tuple[History, Observation]:
+        while True:
+            with fitting_in_memory(self._state, window) as attempt:
+                initialise_lazy_modules(self._state, window)
+                result = dry_run(self._state, window)
+            if not attempt.has_failed:
+                return result
 
     def _mention_short_reach(self, window: Window, observation: Observation) -> None:
         batches = self._state.config.accumulation_steps

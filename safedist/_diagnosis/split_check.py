@@ -8,9 +8,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from safedist._compat import buffers_of
+from safedist._data.cutting import cut_out
 from safedist._data.feed import Feed
 from safedist._data.parts import Part, tensors_in
 from safedist._data.reloading import Reloaded, digest_of, joined
@@ -67,15 +68,21 @@ class Verdict(NamedTuple):
 def check_split(state: RunState, window: Window, trial: Trial, focus: int = 0) -> Verdict:
     """With many ranks, it takes the samples of two: `focus` and its neighbour."""
     verdict = Verdict([], [], set(), set())
-    with phase("in the split check"), first_ranks_buffers(state.model, state.device):
+    most = state.piece_size.samples
+    trial = trial._replace(with_gradients=trial.with_gradients and not most)
+    with phase("in the split check"), first_ranks_buffers(nn.ModuleList(state.modules.values()), state.device):
         for part in window.parts:
             sizes = gather_number("the parts' sizes", part.samples)
             ranks = [rank for rank, size in enumerate(sizes) if size]
-            if len(ranks) > _MOST_RANKS_JOINED:
+            if len(ranks) > (2 if most else _MOST_RANKS_JOINED):
                 ranks = [rank for rank in ranks if rank >= min(focus, ranks[-2])][:2]
-            if len(ranks) > 1:
+            first = sum(sizes[: ranks[0]])
+            if most:
+                # Two pieces on one rank and one on another show all that more would.
+                sizes = [min(size, most * (1 + (rank == ranks[0]))) for rank, size in enumerate(sizes)]
+            if len(ranks) > 1 or (most and max(sizes) > most):
                 try:
-                    _check_part(state, window, part, sizes, ranks, trial, verdict)
+                    _check_part(state, window, part, first, sizes, ranks, trial, verdict)
                 except CannotTellError as reason:
                     verdict.doubts.append(f"whether the loss depends on the split: {reason}")
     return verdict
@@ -91,21 +98,32 @@ def check_loader(state: RunState, feed: Feed) -> Verdict:
 
 
 def _check_part(
-    state: RunState, window: Window, part: Part, sizes: list[int], ranks: list[int], trial: Trial, verdict: Verdict
+    state: RunState,
+    window: Window,
+    part: Part,
+    first: int,
+    sizes: list[int],
+    ranks: list[int],
+    trial: Trial,
+    verdict: Verdict,
 ) -> None:
-    starts, total = [0, *accumulate(sizes)], sum(sizes[rank] for rank in ranks)
-    first, rank = starts[ranks[0]], world.rank()
+    *starts, total = accumulate((sizes[rank] for rank in ranks), initial=0)
+    rank, largest = world.rank(), max(sizes[rank] for rank in ranks)
     samples, holder = (sizes[rank], rank) if rank in ranks else (0, ranks[0])
     reloaded = _reload(state, state.feed, part, range(first, first + total), verdict)
     if reloaded:
-        own = range(starts[holder] - first, starts[holder + 1] - first)
+        own = range(starts[ranks.index(holder)], starts[ranks.index(holder)] + sizes[holder])
         makers, roots = (partial(reloaded.cut, own), partial(reloaded.cut, range(total))), reloaded.samples
     else:
         if part.origin is None and window.is_custom:
             verdict.doubts.append("whether what train_step does to its batches depends on the split")
+        if part.samples > sizes[rank]:
+            part = cut_out(part, slice(0, sizes[rank]), state.feed.has_fields_only)
         roots = [part.batch, _joined_parts(part, sizes, ranks)]
         makers = (partial(roots.__getitem__, 0), partial(roots.__getitem__, 1))
-    passes = partial(both_passes, state, window, Cut(makers[0], samples, total), Cut(makers[1], total, total), roots)
+    passes = partial(
+        both_passes, state, window, Cut(makers[0], samples, total, largest), Cut(makers[1], total, total, 0), roots
+    )
 
     dtypes = {parameter.dtype for parameter in window.inventory.parameters}
     is_half = bool(dtypes & {torch.float16, torch.bfloat16})
@@ -222,6 +240,7 @@ def _differences(
     state: RunState, window: Window, ranks: list[int], parts: list[Pass], whole: list[Pass], tolerance: _Tolerance
 ) -> Iterator[Dependence]:
     split, one = _totals(parts), _totals(whole)
+    where = f"on {counted(len(ranks), 'rank')}" + " in pieces" * bool(state.piece_size.samples)
     largest = max((float(total.gradient.norm().nan_to_num(0, 0, 0)) for total in one.values()), default=0.0)
     for name in sorted(set().union(*(own.trains for own in parts))):
         many, alone = split[name], one.get(name, _Total(0.0, 0.0, torch.zeros(())))
@@ -232,7 +251,7 @@ def _differences(
         apart, norm = float((many.gradient - alone.gradient).norm()), float(alone.gradient.norm())
         if gap > tolerance.value * max(abs(alone.value), many.size) + tolerance.floor:
             difference = gap / (abs(alone.value) or many.size or 1.0)
-            what = f"is {many.value:.6g} on {counted(len(ranks), 'rank')}, and {alone.value:.6g} on one process"
+            what = f"is {many.value:.6g} {where}, and {alone.value:.6g} on one process"
         elif alone.gradient.ndim and apart > tolerance.gradient * max(norm, 1e-3 * largest) + tolerance.floor:
             difference, what = apart / (norm or apart), "has another gradient than on one process"
         else:
@@ -262,7 +281,7 @@ def _differing_tensors(
     for name, (shape, moments) in reference.tensors.items():
         theirs = [own.tensors.get(name, ((), moments * 0)) for own in parts]
         path, _, own_name = name.rpartition(".")
-        is_cache = own_name in buffers_of(state.model.get_submodule(path))[1]
+        is_cache = own_name in buffers_of(dict(state.named_modules())[path])[1]
         if is_cache and any(other != shape for other, _ in theirs):
             continue
         gap = max(float((other - moments).abs().max()) for _, other in theirs)
@@ -287,7 +306,7 @@ def _totals(passes: list[Pass]) -> dict[str, _Total]:
     for key in {key for own in passes for key in own.terms}:
         values, counts, gradients = zip(*(own.terms[key] for own in passes if key in own.terms), strict=True)
         factor = 1.0 if key.kind != "mean" else 1 / sum(counts) if sum(counts) else 0.0
-        gradient = sum((own for own in gradients if own is not None), torch.zeros(())) * factor
+        gradient = sum(gradients, torch.zeros(())) * factor
         size = sum(abs(value) for value in values if math.isfinite(value)) * factor
         before = totals.get(key.name, _Total(0.0, 0.0, torch.zeros(())))
         totals[key.name] = _Total(before.value + sum(values) * factor, before.size + size, before.gradient + gradient)

@@ -22,6 +22,7 @@ from safedist._runtime.activity import now
 from safedist._runtime.communication import AbandonedError, gather_objects, giving_up_together
 from safedist._runtime.randomness import derive_seed, seed_streams, stream_marks
 from safedist._state import RunState
+from safedist._step.pieces import pieces
 from safedist._step.rehearsal import rehearsal, uncompiled
 from safedist._step.terms import Reading, TermKey
 from safedist._step.window import Window
@@ -40,6 +41,8 @@ class Cut(NamedTuple):
     make: Callable[[], Any]
     samples: int
     total: int
+    largest: int
+    """As in a `Part`. With zero, the samples go through the loss at once."""
 
 
 class Trial(NamedTuple):
@@ -54,7 +57,7 @@ class Trial(NamedTuple):
 class Pass:
     """What one rank saw. Tensors stand as a few numbers, which add up as the tensors do."""
 
-    terms: dict[TermKey, tuple[float, float, Tensor | None]] = field(default_factory=dict)
+    terms: dict[TermKey, tuple[float, float, Tensor]] = field(default_factory=dict)
     """The weighted total, the count, and the gradient."""
     trains: set[str] = field(default_factory=set)
     tensors: dict[str, tuple[Any, Tensor]] = field(default_factory=dict)
@@ -77,7 +80,7 @@ def both_passes(
     with GlobalBatchNorm(state.model).installed(window.inventory) if is_local else nullcontext():
         parts = _on_all_ranks(lambda: _run(state, window, split, roots, trial))
     collectives = set().union(*(part.collectives for part in parts))
-    fits = sum(part.bytes_made for part in parts[:3]) <= _MOST_BYTES_FOR_GRADIENTS
+    fits = not state.piece_size.samples and sum(part.bytes_made for part in parts[:3]) <= _MOST_BYTES_FOR_GRADIENTS
     trial = trial._replace(with_gradients=trial.with_gradients and fits)
     if collectives - {"allreduce_", "barrier"} or (collectives and any(part.mixes_samples for part in parts)):
         raise CannotTellError("the loss uses collectives of torch.distributed, which one process cannot repeat")
@@ -113,11 +116,11 @@ def _on_all_ranks(action: Callable[[], Any]) -> list[Any]:
 def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) -> Pass:
     seen, steady, is_exact = Pass(), Steady(trial.quantile), trial.precision == "float64"
     with ExitStack() as stack:
-        stack.enter_context(_in_float64(state.model) if is_exact else nullcontext())
+        stack.enter_context(_in_float64(state) if is_exact else nullcontext())
         program = stack.enter_context(rehearsal(state, [roots], window.loss_fn, learns=False))
         seed_streams(derive_seed(state.config.seed, "split check", now.step), state.device)
         marks = _unsteady_marks()
-        parameters = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+        parameters = list(state.model.parameters())
         with uncompiled(), steady:
             batch = state.feed.to_device(cut.make())
             seen.has_other_rows = count_samples(batch) != max(cut.samples, 1)
@@ -129,11 +132,13 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
                 for parameter in parameters:
                     parameter.requires_grad_(False)
             loss_fn = in_float64(window.loss_fn) if is_exact else window.loss_fn
-            part = Part(widened(batch) if is_exact else batch, cut.samples, cut.total)
+            part = Part(widened(batch) if is_exact else batch, cut.samples, cut.total, largest=cut.largest)
             precision = "fp32" if is_exact else trial.precision
-            own = replace(window, loss_fn=loss_fn, parts=[part], precision=precision, inventory=Inventory(state.model))
-            _measure(own, part, parameters, trial, seen)
-        seen.tensors = _summaries(state.model)
+            own = replace(
+                window, loss_fn=loss_fn, parts=[part], precision=precision, inventory=Inventory(*state.modules.values())
+            )
+            _measure(state, own, parameters, trial, seen)
+        seen.tensors = _summaries(state)
         seen.collectives, seen.bytes_made = steady.collectives, steady.bytes_made
         seen.has_local_batch_norm = steady.has_local_batch_norm
         if steady.has_unknown_draws or program.has_drawn(but=torch.Generator):
@@ -143,25 +148,31 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
     return seen
 
 
-def _measure(window: Window, part: Part, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
-    with window.forward(part, trial.reading) as terms:
-        seen.mixes_samples = current_tape().mixes_samples
-        own = list(terms) if part.samples else []
-        for key in sorted({key for keys in gather_objects("the split check's terms", own) for key in keys}):
-            term = terms[key] if key in own else None
-            total = None if term is None else term.total * (part.samples / part.total if key.is_by_share else 1)
-            gradient = None
-            if trial.with_gradients:
-                take_gradients(parameters)
-                Backward([] if total is None else [total]).run(retain_graph=True)
-                gradient = torch.stack([_probe(parameter.grad, window.device) for parameter in parameters]).cpu()
-            if term is not None and total is not None:
-                seen.trains |= {key.name} if total.requires_grad else set()
-                count = 0.0 if term.count is None else float(term.count)
-                seen.terms[key] = float(total.detach()), count, gradient
-            elif gradient is not None and part.samples:
-                # Another rank's term may reach this rank's samples.
-                seen.terms[key] = 0.0, 0.0, gradient
+def _measure(state: RunState, window: Window, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
+    for piece in pieces(state, window, trial.reading, with_gradients=trial.with_gradients):
+        with window.forward(piece, trial.reading) as terms:
+            seen.mixes_samples |= current_tape().mixes_samples
+            own = keys = {*terms, *terms.carried} if piece.samples else set()
+            if piece.relay is None:
+                keys = {key for keys in gather_objects("the split check's terms", own) for key in keys}
+            for key in sorted(keys):
+                term = terms.get(key) if key in own else None
+                share = piece.samples / piece.total if key.is_by_share else 1
+                total = None if term is None else term.total * share
+                roots = [root for root in (total, terms.carried.get(key)) if root is not None]
+                gradient = torch.zeros(())
+                if trial.with_gradients:
+                    take_gradients(parameters)
+                    Backward(roots).run(retain_graph=True)
+                    gradient = torch.stack([_probe(parameter.grad, window.device) for parameter in parameters]).cpu()
+                if piece.samples:
+                    # Without gradients, a piece's results are constants.
+                    is_relayed = piece.relay is not None and bool(piece.relay.seen)
+                    seen.trains |= {key.name} if is_relayed or any(root.requires_grad for root in roots) else set()
+                    count = 0.0 if term is None or term.count is None else float(term.count)
+                    before = seen.terms.get(key, (0.0, 0.0, 0))
+                    value = 0.0 if total is None else float(total.detach())
+                    seen.terms[key] = before[0] + value, before[1] + count, before[2] + gradient
 
 
 def _unsteady_marks() -> tuple[int, int]:
@@ -181,10 +192,10 @@ def _probe(tensor: Tensor | None, device: torch.device) -> Tensor:
     return (values @ _probe_weights()[: len(values)].to(values.device)).to(device)
 
 
-def _summaries(model: nn.Module) -> dict[str, tuple[Any, Tensor]]:
+def _summaries(state: RunState) -> dict[str, tuple[Any, Tensor]]:
     """Of each buffer, and of each parameter that is small enough, since a loss may update one by hand."""
     summaries = {}
-    for path, module in model.named_modules():
+    for path, module in state.named_modules():
         small = [(n, p) for n, p in module.named_parameters(recurse=False) if p.numel() <= 2**22]
         for name, tensor in () if isinstance(module, BatchNorm) else (*module.named_buffers(recurse=False), *small):
             if tensor.layout == torch.strided and not tensor.is_quantized:
@@ -198,11 +209,11 @@ def _moments(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _in_float64(model: nn.Module) -> Iterator[None]:
+def _in_float64(state: RunState) -> Iterator[None]:
     """On copies. A cast would replace the accumulators of the user's parameters."""
     slots = [
         (module, name, tensor)
-        for module in model.modules()
+        for _, module in state.named_modules()
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if tensor.is_floating_point() and tensor.dtype != torch.float64
     ]

@@ -15,6 +15,7 @@ from safedist._runtime.communication import gather_objects
 from safedist._runtime.notices import say, warn
 from safedist._runtime.signals import Requests
 from safedist._state import RunState
+from safedist._step.pieces import is_cut
 from safedist._step.terms import Reading
 from safedist._step.update import Update
 from safedist._step.window import Window
@@ -41,18 +42,23 @@ class SplitWatch:
         self._findings: dict[tuple[str, str], Dependence] = {}
         self._doubts: list[str] = []
 
-    @property
-    def _is_on(self) -> bool:
-        return self._state.config.split_check != "off" and world.size() > 1
+    def _is_on(self, window: Window) -> bool:
+        state = self._state
+        # Local batch norm in pieces is a difference that the user has chosen, and it would hide any other.
+        is_hidden = state.piece_size.samples and any(module.training for module in window.inventory.batch_norms)
+        return state.config.split_check != "off" and (world.size() > 1 or is_cut(state, window)) and not is_hidden
 
     def before_update(self, window: Window, val_feeds: Iterable[Feed]) -> None:
         """At the start, now and then, and when a batch is first cut in a new way."""
-        if not self._is_on:
+        if not self._is_on(window):
             return
         name, ranks = window.optimizer, world.size()
         self._note_rows(window)
         totals = [part.total for part in window.parts if part.total > 1]
-        cuts = {(name, self._state.feed.number, total % ranks != 0, total < 2 * ranks) for total in totals}
+        cuts = {
+            (name, self._state.feed.number, self._state.piece_size.samples, total % ranks != 0, total < 2 * ranks)
+            for total in totals
+        }
         is_new, is_due = not cuts <= self._seen, bool(totals) and now.step >= self._due.get(name, 0)
         if not (is_new or is_due):
             return
@@ -65,7 +71,7 @@ class SplitWatch:
 
     def after_update(self, window: Window, update: Update) -> None:
         """When a term first appears, a module with buffers first runs on only some ranks, or a batch has lost rows."""
-        if not self._is_on or all(part.total == 1 for part in window.parts):
+        if not self._is_on(window) or all(part.total == 1 for part in window.parts):
             return
         name, ledger = window.optimizer, update.ledger
         # A compiled graph hides a cross-entropy that the check, which runs eagerly, has read as one.
@@ -86,7 +92,7 @@ class SplitWatch:
 
     def findings_for(self, window: Window, val_feeds: Iterable[Feed]) -> list[Verdict]:
         """For `check`, which reports them itself."""
-        if not self._is_on:
+        if not self._is_on(window):
             return []
         trial = Trial("fp32", True, _QUANTILES[0], Reading(counts_all=True))
         return [check_split(self._state, window, trial), *(check_loader(self._state, feed) for feed in val_feeds)]
@@ -137,7 +143,6 @@ def _wording(findings: list[Dependence]) -> str:
     lines = [finding.message for finding in findings if finding not in buffers[_MOST_BUFFERS:]]
     if others := [finding.name for finding in buffers[_MOST_BUFFERS:]]:
         lines.append(f"so are the buffers {listing(others, most=24)}.")
-    headline = (
-        f"the split check found that {world.size()} ranks do not give the result of one process, at step {now.step}."
-    )
+    who = f"{world.size()} ranks" if world.size() > 1 else "the pieces of a batch"
+    headline = f"the split check found that {who} do not give the result of one process, at step {now.step}."
     return "\n  ".join([headline, *lines])

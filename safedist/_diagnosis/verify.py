@@ -87,7 +87,9 @@ def compare(program: Program, folder: Path, steps: int) -> Verdict:
 
 
 def _shared(state: RunState) -> dict[str, Any]:
-    return {"optimizers": state.optimizers, "own": state.own}
+    return {name: part for name, part in state.parts().items() if name in ("ema", "tracked", "own")} | {
+        "optimizers": state.optimizers
+    }
 
 
 def _watch_fit(program: Program, steps: int, on_stage: Callable[[RunState, Stage], None]) -> None:
@@ -106,9 +108,10 @@ class _Recorder(Watcher):
         config, never = state.config, sys.maxsize
         ends: Any = {name: max(end, steps) for name in ("max_steps", "max_epochs") if (end := getattr(config, name))}
         state.config = replace(
-            config, precision="fp32", split_check="off", eval_every=never, checkpoint_every=never, **ends
+            config, precision="fp32", split_check="off", max_time=None, eval_every=never, checkpoint_every=never, **ends
         )
-        state.model.double()
+        for module in (*state.modules.values(), *([state.average.model] if state.average else [])):
+            module.double()
         state.optimizers.move_state_to_parameters()
         self._on_stage(self._stage)
 

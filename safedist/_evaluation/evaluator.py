@@ -1,24 +1,29 @@
-"""One pass over the validation data, with each sample counted once."""
+"""One pass over data for evaluation, with each sample counted once."""
 
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
 import torch
+from torch import nn
 
+from safedist._data.cutting import cut_out, piece_rows
 from safedist._data.feed import Feed
 from safedist._data.parts import Part, note_size
+from safedist._evaluation.collecting import gather_in_order, in_order, on_cpu
 from safedist._evaluation.model_state import batch_statistics_concerns, eval_mode, first_ranks_buffers
 from safedist._evaluation.tally import Metrics, Tally, adopt
 from safedist._runtime import notices
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import barrier, gather_numbers, gather_objects
+from safedist._runtime.failures import note_memory_cures
 from safedist._runtime.randomness import streams_preserved
 from safedist._runtime.signals import Interrupted
 from safedist._state import RunState
+from safedist._step.window import autocast
 from safedist._wording import by_ranks
 from safedist.errors import SafedistError
 
@@ -29,37 +34,109 @@ _MOST_BATCHES_BETWEEN_MEETINGS = 64
 class Evaluator:
     def __init__(self, state: RunState, metrics: Metrics | None) -> None:
         self.metrics = adopt(metrics, state.device)
-        self._model, self._device, self._seed = state.model, state.device, state.config.seed
         self.feeds: dict[str, Feed] = {}
+        self._state = state
         self._warned: set[str] = set()
 
-    def feed_for(self, name: str, loader: Any) -> Feed:
-        """It lives as long as its loader keeps the name, and with it any persistent workers."""
-        if name not in self.feeds or self.feeds[name].loader is not loader:
-            with phase(f"opening {name}"):
-                self.feeds[name] = Feed(name, loader, self._seed, self._device, training=False)
-        return self.feeds[name]
+    def feeds_for(self, loader: Any, name: str, *, keep: bool) -> dict[str, Feed]:
+        """By the prefix of their scores. One that is kept lives as long as its loader stays, and so do its workers."""
+        if isinstance(loader, Mapping) and not (loader and all(isinstance(key, str) for key in loader)):
+            raise SafedistError(f"{name} must map names to loaders, as in {{'day': ..., 'night': ...}}.")
+        sets = loader.items() if isinstance(loader, Mapping) else [(None, loader)]
+        feeds, state = {}, self._state
+        for key, own in sets:
+            label = name if key is None else f"{name}[{key!r}]"
+            feed = self.feeds.get(label)
+            if feed is None or feed.loader is not own:
+                with phase(f"opening {label}"):
+                    feed = Feed(label, own, state.config.seed, state.device, training=False)
+            feeds["" if key is None else f"{key}/"] = feed
+        if keep:
+            self.feeds.clear()
+            self.feeds.update({feed.name: feed for feed in feeds.values()})
+        return feeds
 
-    def run(self, feed: Feed, eval_step: Callable[[Any], None], is_interrupted: Callable[[], bool]) -> dict[str, float]:
+    def evaluate(
+        self, feeds: dict[str, Feed], eval_step: Callable[[Any], None], is_interrupted: Callable[[], bool]
+    ) -> dict[str, float]:
         barrier("evaluate")
-        with phase("evaluating", mode="evaluation", samples=1), torch.no_grad(), streams_preserved(self._device):
-            tally = Tally(self.metrics)
-            with tally.counting(), eval_mode(self._model), first_ranks_buffers(self._model, self._device):
-                _Pass(feed, eval_step, tally).run(is_interrupted)
-                scores = tally.scores()
-                concerns = [*tally.concerns, *batch_statistics_concerns(self._model)]
-        for concern in concerns:
+        scores: dict[str, float] = {}
+        average = self._state.average
+        for prefix in ["", "ema/"] if average else [""]:
+            for name, feed in feeds.items():
+                with self._evaluating(average.in_the_model() if average and prefix else nullcontext()):
+                    own = self._score(feed, eval_step, is_interrupted)
+                scores |= {f"{prefix}{name}{key}": score for key, score in own.items()}
+        return scores
+
+    def collect(self, function: Callable[[Any], Any], loader: Any) -> Any:
+        barrier("collect")
+        results: list[tuple[int, Any]] = []
+        if isinstance(loader, Mapping):
+            raise SafedistError("collect takes one loader. Call it for each.")
+        (feed,) = self.feeds_for(in_order(loader), "collect's loader", keep=False).values()
+
+        def see(number: int, part: Part) -> None:
+            own = self._in_pieces(lambda batch: on_cpu(function(batch)), feed, part)
+            results.extend((number, result) for result in own)
+
+        with self._evaluating(nullcontext()):
+            _Pass(feed, see).run(lambda: False)
+            return gather_in_order(results)
+
+    @contextmanager
+    def _evaluating(self, weights: AbstractContextManager[None]) -> Iterator[None]:
+        state = self._state
+        modules = nn.ModuleList(state.modules.values())
+        with (
+            phase("evaluating", mode="evaluation", samples=1, relay=None),
+            torch.no_grad(),
+            streams_preserved(state.device),
+            state.optimizers.in_eval_mode(),
+            weights,
+            eval_mode(modules),
+            first_ranks_buffers(modules, state.device),
+        ):
+            yield
+
+    def _score(
+        self, feed: Feed, eval_step: Callable[[Any], None], is_interrupted: Callable[[], bool]
+    ) -> dict[str, float]:
+        tally = Tally(self.metrics)
+
+        def see(number: int, part: Part) -> None:
+            with tally.watching_batch():
+                self._in_pieces(eval_step, feed, part)
+            tally.note_batch(number, part)
+
+        with tally.counting():
+            _Pass(feed, see).run(is_interrupted)
+            scores = tally.scores()
+        for concern in [*tally.concerns, *batch_statistics_concerns(self._state.model)]:
             if concern not in self._warned:
                 self._warned.add(concern)
                 notices.warn(concern)
         return scores
 
+    def _in_pieces(self, function: Callable[[Any], Any], feed: Feed, part: Part) -> list[Any]:
+        state, results = self._state, []
+        rows = piece_rows(part.samples, state.piece_size.samples)
+        for piece in (cut_out(part, own, feed.has_fields_only) for own in rows) if len(rows) > 1 else [part]:
+            try:
+                with autocast(state.device, state.config.precision):
+                    results.append(function(piece.batch))
+            except Exception as error:
+                note_size(error, piece)
+                note_memory_cures(error)
+                raise
+        return results
+
 
 class _Pass:
     """The ranks work alone, and meet about once a second to learn of signals and errors."""
 
-    def __init__(self, feed: Feed, eval_step: Callable[[Any], None], tally: Tally) -> None:
-        self._feed, self._eval_step, self._tally = feed, eval_step, tally
+    def __init__(self, feed: Feed, see: Callable[[int, Part], None]) -> None:
+        self._feed, self._see = feed, see
         self._batches = self._samples = self._digest = 0
         self._reads_own_shard = True
 
@@ -90,13 +167,7 @@ class _Pass:
     def _evaluate(self, parts: Iterator[Part], is_interrupted: Callable[[], bool]) -> None:
         for part in parts:
             if part.samples:
-                try:
-                    with self._tally.watching_batch():
-                        self._eval_step(part.batch)
-                except Exception as error:
-                    note_size(error, part)
-                    raise
-                self._tally.note_batch(self._batches, part)
+                self._see(self._batches, part)
             self._batches += 1
             self._samples += part.total
             self._digest = zlib.crc32(f"{part.total} {part.digest}".encode(), self._digest)

@@ -27,6 +27,9 @@ class GlobalBatchNorm:
         modules = inventory.batch_norms
         if modules != list(self._forwards):
             names = {module: name for name, module in self._model.named_modules()}
+            names |= {
+                module: f"{n} of the tracked ones" for n, module in enumerate(m for m in modules if m not in names)
+            }
             width = max((module.num_features for module in modules), default=0)
             self._forwards = {
                 module: partial(_forward, module, module.forward, Layer(f"batch norm {names[module]}", width))

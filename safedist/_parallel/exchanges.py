@@ -58,6 +58,14 @@ def _sum(x: Tensor) -> _Exchanged:
     return _Exchanged(total, None, any(wanted))
 
 
+def gather_rows(x: Tensor) -> tuple[Tensor, int]:
+    """All ranks' rows, with no graph, and where this rank's start."""
+    if world.size() == 1:
+        return x, 0
+    value, own_rows, _ = _gather(x)
+    return value, own_rows.start if own_rows else 0
+
+
 def _gather(x: Tensor) -> _Exchanged:
     rows = x.detach()[:0] if now.is_placeholder else x.detach()
     layout = f"{x.dtype} {list(x.shape[1:])}"

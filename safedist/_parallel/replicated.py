@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from safedist._compat import GroupOfOne, Inventory, gradient_hooks_held, users_of_storage
 from safedist._parallel.batch_norm import GlobalBatchNorm
+from safedist._parallel.sparse import SparseReducer, sparse_weights
 from safedist._parallel.strategy import Reducer, Strategy, put_gradients, take_gradients
 from safedist._parallel.tape import Backward
 from safedist._runtime.activity import now
@@ -33,6 +34,8 @@ class Replicated(Strategy):
     def prepare(self) -> None:
         model = self._model.to(self._device)
         tensors = dict(sorted((*model.named_parameters(), *model.named_buffers()), key=lambda entry: entry[0]))
+        # A lazy module gets its weights, and rank 0's values, before the first update.
+        tensors = {name: tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
         require_agreement(
             "the model's shape",
             {name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items()},
@@ -42,12 +45,6 @@ class Replicated(Strategy):
             raise SafedistError(
                 f"the model has nn.SyncBatchNorm in {listing(synced, most=3)}.\n"
                 "Remove convert_sync_batchnorm: safedist takes ordinary batch norm over the global batch."
-            )
-        tables = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        if sparse := [name or "the model" for name, table in tables if table.sparse and table.weight.requires_grad]:
-            raise SafedistError(
-                f"sparse gradients, as in {listing(sparse)}, cannot be summed between ranks.\n"
-                "Build the embedding with sparse=False, and use Adam in place of SparseAdam."
             )
         copy_from_first_rank([tensor for tensor in tensors.values() if tensor.layout == torch.strided], self._device)
 
@@ -61,7 +58,10 @@ class Replicated(Strategy):
     def reducer(self, parameters: list[nn.Parameter], has_idle_parameters: bool) -> Reducer:
         # On a device, DDP's search costs pinned memory and a second wait. Idle parameters are found without it too.
         searches = has_idle_parameters and self._device.type == "cpu"
-        return BucketReducer(parameters, searches) if parameters else Reducer([])
+        tables = sparse_weights(self._model)
+        dense, sparse = [p for p in parameters if p not in tables], [p for p in parameters if p in tables]
+        reducer = BucketReducer(dense, searches) if dense else Reducer([])
+        return SparseReducer(reducer, sparse) if sparse else reducer
 
 
 class BucketReducer(Reducer):

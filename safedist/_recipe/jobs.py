@@ -48,6 +48,8 @@ def _failure_shared(recipe: Recipe) -> Iterator[None]:
 
 
 def train(recipe: Recipe, resume: str | None) -> None:
+    if all(recipe.values["run"].get(name) is None for name in ("max_steps", "max_epochs", "max_time")):
+        raise SafedistError("the run has no end. Set run.max_steps or run.max_epochs, or run.max_time.")
     trainer, builder = _build(recipe)
     _announce_data(trainer, builder.data, resume)
     # Only here: the allocator of a program that imports safedist is its own.

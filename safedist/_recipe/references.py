@@ -198,7 +198,8 @@ class References:
         settings = {key: self.resolve("run", key) for key in needed if key in self._values["run"]}
         config = run_config(settings if name == "total" else settings | {"max_epochs": 1})
         if config.max_epochs is None:
-            assert config.max_steps
+            if config.max_steps is None:
+                raise SafedistError("${steps:total} is not known. Set run.max_steps or run.max_epochs.")
             return config.max_steps
         loader = self._data().train_loader
         try:

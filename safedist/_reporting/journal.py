@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -62,8 +62,17 @@ class Journal:
             entry = self._users[name] = _Entry(now.step)
         weight = now.samples or _NEXT_TO_NOTHING
         # A tensor stays on its device until the line is written.
-        entry.total += weight * (value.detach().double().reshape(()) if isinstance(value, Tensor) else float(value))
+        entry.total = entry.total + weight * (
+            value.detach().double().reshape(()) if isinstance(value, Tensor) else float(value)
+        )
         entry.weight += weight
+
+    def mark(self) -> dict[str, _Entry]:
+        return {name: replace(entry) for name, entry in self._users.items()}
+
+    def rewind(self, mark: dict[str, _Entry]) -> None:
+        """Forgets what a pass has logged that is taken again."""
+        self._users = {name: replace(entry) for name, entry in mark.items()}
 
     def note_update(
         self, optimizer: str | None, losses: Mapping[str, float], norm: Tensor | None, skipped: bool

@@ -34,6 +34,8 @@ class Activity:
     mode: Literal["real", "rehearsal", "evaluation"] = "real"
     samples: int = 1
     """Of this rank, in the batch at hand."""
+    relay: Any = None
+    """That of the piece at hand, if batches are cut into pieces."""
     doubts: set[str] = field(default_factory=set)
     """What has happened here that may have set the ranks' weights apart."""
     latest_work: Any = None

@@ -1,7 +1,9 @@
 """Signals only ask for a stop; the loop acts on it where every rank can save."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +25,11 @@ class Requests:
     """Whether the ranks' weights should be compared."""
     lost_rows: bool = False
     """Whether a batch has fewer rows than it was given samples."""
+    deadline: float = math.inf
+
+    @property
+    def wants_stop(self) -> bool:
+        return self.stop or time.monotonic() >= self.deadline
 
 
 @contextmanager

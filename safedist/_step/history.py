@@ -20,6 +20,8 @@ class History:
     counted: list[str] = field(default_factory=list)
     """The cross-entropies in which a label has been ignored."""
     has_idle_parameters: bool = False
+    mixes_samples: bool = False
+    """Whether the loss has been seen to call `all_gather` or `all_sum`."""
     expected_count: float = 1.0
     fp16_scale: float = _FIRST_FP16_SCALE
     updates_at_this_scale: int = 0

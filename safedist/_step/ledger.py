@@ -22,7 +22,8 @@ class Ledger(NamedTuple):
     """The same on every rank."""
 
     requests: Requests
-    has_new_terms: bool
+    has_news: bool
+    """Whether some rank met a term, or a collective, that the history lacks."""
     values: dict[TermKey, float]
     """Of the terms that some rank had."""
     counts: dict[TermKey, float]
@@ -50,8 +51,8 @@ def exchange_ledger(
     terms = state.histories[window.optimizer].terms
     digest = sum(part.digest + part.total for part in window.parts) % 2**32
     rates = optimizers.digest_of_rates(window.optimizer)
-    has_new_terms = not set(weighting.totals) <= set(terms)
-    flags = [requests.stop, requests.interrupt, bool(now.doubts), requests.lost_rows, has_new_terms, digest, rates]
+    has_news = weighting.lacks_relay or not set(weighting.totals) <= set(terms)
+    flags = [requests.wants_stop, requests.interrupt, bool(now.doubts), requests.lost_rows, has_news, digest, rates]
     flags += [key in weighting.totals for key in terms]
     zero = torch.zeros(1, dtype=torch.float64, device=device)
     sums = [sum(table.get(key, ()), zero) for table in (weighting.totals, weighting.counts) for key in terms]

@@ -1,6 +1,8 @@
 """The user's optimizers and schedulers, by name."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -21,18 +23,32 @@ SOLE_NAME = "default"
 class Optimizers:
     def __init__(self, optimizer: Any, scheduler: Any, config: TrainerConfig) -> None:
         named = dict(optimizer) if isinstance(optimizer, Mapping) else {SOLE_NAME: optimizer}
-        if not named or not all(isinstance(value, Optimizer) for value in named.values()):
+        if optimizer is None:
+            named = {}
+        elif not named or not all(isinstance(value, Optimizer) for value in named.values()):
             raise SafedistError("optimizer must be a torch.optim.Optimizer, or a mapping from names to optimizers.")
-        if any(isinstance(value, torch.optim.LBFGS) for value in named.values()):
-            raise SafedistError("LBFGS evaluates the loss itself, which safedist cannot span. Use another optimizer.")
         self.by_name: Mapping[str, Optimizer] = MappingProxyType(named)
-        self._interval = config.scheduler_interval
+        self._interval, self._precision = config.scheduler_interval, config.precision
         self.schedulers = _match_schedulers(scheduler, named)
         self._updated_this_epoch: set[str] = set()
-        self._advances = dict.fromkeys(self.schedulers, 0)
+        self._advances, self._epochs = dict.fromkeys(self.schedulers, 0), 0
+        self._with_closures = {name for name, value in named.items() if _requires_argument(value.step)}
+        # timm's are told the number of each update and of each epoch, and follow whichever their settings name.
+        self._counting = {
+            name
+            for name, own in self.schedulers.items()
+            if hasattr(own, "step_update") and _requires_argument(own.step)
+        }
+        self._with_modes: list[Any] = [
+            own for own in named.values() if all(callable(getattr(own, mode, None)) for mode in ("train", "eval"))
+        ]
+        self._is_training = False
+        self._training_weights: list[Tensor] = []
+        for name in self._with_closures:
+            self.check_closure(name, True)
         for schedule in self.schedulers.values():
-            if isinstance(schedule, ReduceLROnPlateau):
-                _check_plateau(schedule, config)
+            if isinstance(plateau := getattr(schedule, "lr_scheduler", schedule), ReduceLROnPlateau):
+                _check_plateau(plateau, config)
 
     def names_for(self, name: str | None) -> list[str]:
         if name is not None and name not in self.by_name:
@@ -47,29 +63,88 @@ class Optimizers:
         groups = [group for key in self.names_for(name) for group in self.by_name[key].param_groups]
         return list({id(tensor): tensor for group in groups for tensor in group["params"]}.values())
 
-    def step(self, name: str | None) -> None:
+    def needs_closure(self, name: str | None) -> bool:
+        return any(key in self._with_closures for key in self.names_for(name))
+
+    def check_closure(self, name: str | None, with_closure: bool | None) -> None:
+        names = self.names_for(name)
+        if not names:
+            raise SafedistError("the trainer has no optimizer, so it can only evaluate and collect. Give it one.")
+        kinds = listing(type(self.by_name[key]).__name__ for key in names)
+        if with_closure is False and self.needs_closure(name):
+            raise SafedistError(f"the step of {kinds} requires a closure. Leave closure=False out.")
+        if (with_closure or self.needs_closure(name)) and self._precision == "fp16":
+            raise SafedistError(
+                f"{kinds} takes a closure, and so cannot skip a step whose gradients overflow under precision='fp16'.\n"
+                "Use 'bf16' or 'fp32'."
+            )
+        if (with_closure or self.needs_closure(name)) and len(names) > 1:
+            raise SafedistError("a closure serves one optimizer. Call optimize(..., optimizer=NAME) for each.")
+
+    def step(self, name: str | None, closure: Callable[[], Any], with_closure: bool | None) -> None:
         for key in self.names_for(name):
-            self.by_name[key].step()
+            self.by_name[key].step(*[closure] * bool(with_closure or key in self._with_closures))
             self._updated_this_epoch.add(key)
-            if self._interval == "step":
+            if self._interval == "step" or key in self._counting:
                 self._advance(key)
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, score: float | None) -> None:
+        self._epochs += 1
+        for key in self._counting:
+            self.schedulers[key].step(self._epochs, score)
         if self._interval == "epoch":
-            for key in self._updated_this_epoch:
+            for key in self._updated_this_epoch - self._counting:
                 self._advance(key)
         self._updated_this_epoch.clear()
 
     def _advance(self, key: str) -> None:
-        if key in self.schedulers and not isinstance(self.schedulers[key], ReduceLROnPlateau):
+        scheduler = self.schedulers.get(key)
+        if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
             self._advances[key] += 1
-            self.schedulers[key].step()
+            scheduler.step_update(self._advances[key]) if key in self._counting else scheduler.step()
 
     def replay_schedule(self, name: str) -> None:
         """Moves a scheduler from its start to where the run is."""
         advances, self._advances[name] = self._advances[name], 0
         for _ in range(advances):
             self._advance(name)
+        if name in self._counting and self._epochs and not hasattr(self.schedulers[name], "lr_scheduler"):
+            self.schedulers[name].step(self._epochs)
+
+    def train(self) -> None:
+        """A schedule-free optimizer keeps other weights in the model for training than for use."""
+        if self._with_modes and not self._is_training:
+            self._is_training = True
+            for optimizer in self._with_modes:
+                optimizer.train()
+            # The way there and back rounds, and a run must not depend on when it was saved.
+            for parameter, exact in zip(self._switched(), self._training_weights, strict=False):
+                noise = 64 * torch.finfo(exact.dtype).eps * exact.abs().max()
+                if parameter.shape == exact.shape and ((parameter - exact).abs() <= noise).all():
+                    parameter.detach().copy_(exact)
+            self._training_weights = []
+
+    def eval(self) -> None:
+        if self._is_training:
+            self._is_training = False
+            self._training_weights = [parameter.detach().clone() for parameter in self._switched()]
+            for optimizer in self._with_modes:
+                optimizer.eval()
+
+    @contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        was_training = self._is_training
+        self.eval()
+        try:
+            yield
+        finally:
+            if was_training:
+                self.train()
+
+    def _switched(self) -> list[Tensor]:
+        return [
+            p for own in self._with_modes for group in own.param_groups for p in group["params"] if own.state.get(p)
+        ]
 
     def follow_score(self, score: float) -> None:
         for scheduler in self.schedulers.values():
@@ -112,21 +187,50 @@ class Optimizers:
             "schedulers": {name: scheduler.state_dict() for name, scheduler in self.schedulers.items()},
             "updated_this_epoch": sorted(self._updated_this_epoch),
             "advances": dict(self._advances),
+            "epochs": self._epochs,
+            "training_weights": self._training_weights,
+            "inner": {
+                name: {key: inner.state_dict() for key, inner in _inner(own).items()}
+                for name, own in self.by_name.items()
+            },
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, scheduler in self.schedulers.items():
             scheduler.load_state_dict(state["schedulers"][name])
         for name, optimizer in self.by_name.items():
+            inners = _inner(optimizer)
+            sharing = [inner for inner in inners.values() if inner.param_groups is optimizer.param_groups]
             optimizer.load_state_dict(state["optimizers"][name])
+            for key, saved in state.get("inner", {}).get(name, {}).items():
+                if key in inners:
+                    inners[key].load_state_dict(saved)
+            for inner in sharing:
+                inner.param_groups = optimizer.param_groups
         self._updated_this_epoch = set(state["updated_this_epoch"])
-        self._advances = dict(state["advances"])
+        self._advances, self._epochs = dict(state["advances"]), state.get("epochs", 0)
+        self._is_training, self._training_weights = False, state.get("training_weights", [])
 
     def move_state_to_parameters(self) -> None:
         """For state that exists before the model moves, such as Adagrad's. Loading casts it to each parameter."""
         for optimizer in self.by_name.values():
             if optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _requires_argument(method: Any) -> bool:
+    parameters = list(inspect.signature(method).parameters.values())
+    # A scheduler replaces its optimizer's step by a function whose signature still shows `self`.
+    given = [
+        own for own in parameters if own.name != "self" and own.kind in (own.POSITIONAL_OR_KEYWORD, own.POSITIONAL_ONLY)
+    ]
+    return any(parameter.default is parameter.empty for parameter in given)
+
+
+def _inner(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Those that it wraps, as SAM does, and whose state its own state_dict leaves out."""
+    found = {key: value for key, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+    return {key: inner for key, inner in found.items() if inner.state is not getattr(optimizer, "state", None)}
 
 
 def _as_numbers(value: Any) -> Any:
@@ -136,7 +240,7 @@ def _as_numbers(value: Any) -> Any:
 
 
 def _match_schedulers(scheduler: Any, optimizers: dict[str, Optimizer]) -> dict[str, Any]:
-    given = scheduler.items() if isinstance(scheduler, Mapping) else [(next(iter(optimizers)), scheduler)]
+    given = scheduler.items() if isinstance(scheduler, Mapping) else [(next(iter(optimizers), SOLE_NAME), scheduler)]
     matched: dict[str, Any] = {}
     for name, value in given:
         if value is None:

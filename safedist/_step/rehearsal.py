@@ -18,7 +18,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from safedist._compat import (
+    Inventory,
     OperatorMode,
+    buffer_table,
     copy_all,
     gradient_hooks_held,
     makes_new_tensors,
@@ -54,7 +56,10 @@ def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None, *, learn
         put_gradients(leaves, gradients)
         restore_streams(streams, state.device)
     if learns and loss_fn is not None:
-        buffers, inputs = set(map(storage_number, state.model.buffers())), set(map(storage_number, program.inputs))
+        buffers, inputs = (
+            set(map(storage_number, (b for _, _, b in Inventory(*state.modules.values()).buffers))),
+            set(map(storage_number, program.inputs)),
+        )
         written = [tensor for tensor in written if storage_number(tensor) not in buffers]
         if written or has_changed:
             state.side_effects = [tensor for tensor in written if storage_number(tensor) not in inputs]
@@ -73,49 +78,68 @@ class Snapshot:
     def __init__(self, state: RunState, window: Window) -> None:
         self._device, self._slots = state.device, window.inventory.buffers
         self._streams = capture_streams(state.device)
-        self._buffers, self._others = _Copies(buffer for _, _, buffer in self._slots), _Copies([])
-        self._program = None
+        own = {id(buffer_table(module)) for module in window.inventory.batch_norms}
+        self._statistics = _Copies(buffer for owner, _, buffer in self._slots if id(owner) in own)
+        self._buffers = _Copies(buffer for owner, _, buffer in self._slots if id(owner) not in own)
+        self._written, self._inputs, self._program = _Copies(state.side_effects or []), _Copies([]), None
         if state.side_effects is not None:
             self._program = _Program(state, window.batches, window.loss_fn)
-            self._others = _Copies([*self._program.inputs, *state.side_effects])
+            self._inputs = _Copies(self._program.inputs)
 
     def restore_buffers(self) -> None:
         for owner, name, buffer in self._slots:
             owner[name] = buffer
+        self._statistics.restore()
+        self._buffers.restore()
+
+    def restore_for_next_piece(self) -> None:
+        """Weights and buffers, but not the statistics of local batch norm, which count every piece."""
+        if self._program:
+            self._program.restore_views()
+        for owner, name, buffer in self._slots:
+            owner[name] = buffer
+        self._written.restore()
         self._buffers.restore()
 
     def restore(self) -> None:
         if self._program:
             self._program.restore()
-        self._others.restore()
+        for copies in (self._inputs, self._written):
+            copies.restore()
         self.restore_buffers()
         restore_streams(self._streams, self._device)
 
 
 class _Copies:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._pairs: list[tuple[Tensor, Tensor]] = []
-        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        self._others: list[tuple[Tensor, Tensor]] = []
+        self._by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
         with torch.no_grad():
             for tensor in tensors:
                 if tensor.layout != torch.strided or tensor.is_quantized:
-                    self._pairs.append((tensor, tensor.clone()))
-                else:
-                    copies, originals = by_dtype.setdefault(tensor.dtype, ([], []))
+                    self._others.append((tensor, tensor.clone()))
+                # Nothing can write to an expanded tensor, or to one that was made in inference mode.
+                elif (
+                    not is_lazy(tensor)
+                    and not tensor.is_inference()
+                    and (0 not in tensor.stride() or tensor.is_contiguous())
+                ):
+                    copies, originals = self._by_dtype.setdefault(tensor.dtype, ([], []))
                     copies.append(torch.empty_like(tensor))
                     originals.append(tensor)
             # One launch for each dtype, not one for each buffer.
-            for copies, originals in by_dtype.values():
+            for copies, originals in self._by_dtype.values():
                 copy_all(copies, originals)
-                self._pairs += zip(originals, copies, strict=True)
 
     def restore(self) -> None:
-        for tensor, value in self._pairs:
+        for tensor, value in self._others:
+            tensor.data = value.clone()
+        for copies, originals in self._by_dtype.values():
+            for tensor, value in zip(originals, copies, strict=True):
+                if tensor.shape != value.shape:
+                    tensor.data = torch.empty_like(value)
             # Through .data, because a graph that was built before `optimize` may have saved the tensor.
-            if tensor.shape != value.shape or tensor.layout != torch.strided:
-                tensor.data = value.clone()
-            elif not torch.equal(tensor, value):
-                tensor.data.copy_(value)
+            copy_all([tensor.data for tensor in originals], copies)
 
 
 class _Program:
@@ -124,26 +148,46 @@ class _Program:
     def __init__(self, state: RunState, batches: list[Any], loss_fn: Any) -> None:
         inputs = list(reachable(batches, lambda value: not isinstance(value, Dataset)))
         self.inputs = [value for value in inputs if isinstance(value, Tensor)]
-        roots = [state.model, state.trainer, loss_fn, *state.optimizers.by_name.values()]
-        self.holdings = Holdings([*inputs, *reachable(roots, _is_state)], _LONGEST_CONTAINER)
+        roots = [
+            state.model,
+            state.trainer,
+            loss_fn,
+            *state.optimizers.by_name.values(),
+            *state.tracked.objects.values(),
+        ]
+        tracked = set(map(id, state.tracked.objects.values()))
+
+        def opens(value: Any) -> bool:
+            return id(value) in tracked or _is_state(value)
+
+        self.holdings = Holdings([*inputs, *reachable(roots, opens)], _LONGEST_CONTAINER)
         self.tensors = [tensor for tensor in dict.fromkeys(self.holdings.tensors) if not is_lazy(tensor)]
         self._views = [(tensor.data, tensor.requires_grad) for tensor in self.tensors]
         # It may lie where no attribute leads.
-        self._own, own = state.own, state.own.state_dict()
-        self._own_state = copy.deepcopy(own, {id(tensor): tensor for tensor in Holdings(reachable([own])).tensors})
+        parts = [state.own, *(own for name, own in state.tracked.objects.items() if name not in state.tracked.modules)]
+        self._states = [(part, _copy_but_tensors(part.state_dict())) for part in parts]
 
     def restore(self) -> bool:
         """Returns whether anything had changed."""
-        has_changed = self.holdings.restore()
+        has_changed = self.holdings.restore() | self.restore_views()
+        for part, saved in self._states:
+            if _outline(part.state_dict()) != _outline(saved):
+                part.load_state_dict(_copy_but_tensors(saved))
+                has_changed = True
+        return has_changed
+
+    def restore_views(self) -> bool:
+        has_changed = False
         for tensor, (view, requires_grad) in zip(self.tensors, self._views, strict=True):
             if _place_of(tensor) != _place_of(view):
                 tensor.data, has_changed = view, True
             if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
-        if _outline(self._own.state_dict()) != _outline(self._own_state):
-            self._own.load_state_dict(self._own_state)
-            has_changed = True
         return has_changed
+
+
+def _copy_but_tensors(state: Any) -> Any:
+    return copy.deepcopy(state, {id(value): value for value in reachable([state]) if isinstance(value, Tensor)})
 
 
 def _is_state(value: Any) -> bool:

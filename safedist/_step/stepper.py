@@ -9,9 +9,12 @@ from safedist._compat import Inventory
 from safedist._data.feed import measure_parts
 from safedist._data.parts import Part, note_size
 from safedist._parallel.tape import recording
+from safedist._runtime import world
 from safedist._runtime.activity import phase
+from safedist._runtime.failures import note_memory_cures
 from safedist._runtime.signals import Requests
 from safedist._state import RunState
+from safedist._step.recompute import matching_modules, recomputing
 from safedist._step.window import Window
 from safedist.errors import SafedistError
 
@@ -47,19 +50,27 @@ class Stepper:
     def __init__(self, state: RunState) -> None:
         self.current: Step | None = None
         self._state = state
+        self._recomputed = list(matching_modules(state.model, state.config.recompute, "recompute").values())
 
     @contextmanager
     def stepping(
         self, parts: list[Part], *, is_custom: bool = True, stand_in: Callable[[Window], None] | None = None
     ) -> Iterator[Step]:
-        inventory = Inventory(self._state.model)
+        inventory = Inventory(*self._state.modules.values())
         self.current = Step(parts, None if is_custom else inventory, stand_in)
         try:
             samples = sum(part.samples for part in parts)
-            with phase("in train_step", samples=samples), recording(), self._state.strategy.stepping(inventory):
+            self._state.optimizers.train()
+            with (
+                phase("in train_step", samples=samples),
+                recording(),
+                self._state.strategy.stepping(inventory),
+                recomputing(self._recomputed),
+            ):
                 yield self.current
         except Exception as error:
             note_size(error, parts[-1])
+            note_memory_cures(error)
             raise
         finally:
             self.current = None
@@ -77,7 +88,8 @@ class Stepper:
                 )
             pairs = zip(step.parts, batches, strict=True)
             parts = [part if batch is part.batch else part._replace(batch=batch, origin=None) for part, batch in pairs]
-            inventory = step.inventory or Inventory(state.model)
+            parts = [part._replace(largest=part.largest or -(-part.total // world.size())) for part in parts]
+            inventory = step.inventory or Inventory(*state.modules.values())
             yield (
                 step,
                 Window(

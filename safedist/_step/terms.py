@@ -48,11 +48,19 @@ class Term(NamedTuple):
         return self.total if self.count is None else self.total / self.count.clamp(min=1)
 
 
-Terms = dict[TermKey, Term]
+class Terms(dict[TermKey, Term]):
+    def __init__(self) -> None:
+        self.carried: dict[TermKey, Tensor] = {}
+        """In a piece: what takes a term's gradient from the other pieces into this one. Its value means nothing."""
+
+    def roots(self, key: TermKey, scale: float = 1.0) -> list[Tensor]:
+        """For a backward pass that only asks where the term's gradient goes."""
+        term, carried = self.get(key), self.carried.get(key)
+        return [value * scale for value in (term and term.local_value, carried) if value is not None]
 
 
 def flatten_terms(losses: Any, device: torch.device, reading: Reading) -> Terms:
-    terms: Terms = {}
+    terms = Terms()
 
     def visit(path: tuple[str, ...], value: Any) -> None:
         if isinstance(value, Mapping):

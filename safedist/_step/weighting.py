@@ -8,7 +8,9 @@ from torch import Tensor
 from safedist._data.parts import Part
 from safedist._runtime.communication import sum_in_place
 from safedist._state import RunState
+from safedist._step.pieces import is_cut, pieces
 from safedist._step.rehearsal import rehearsal
+from safedist._step.relay import Alone
 from safedist._step.terms import TermKey, Terms
 from safedist._step.window import Window
 
@@ -26,26 +28,36 @@ class Weighting:
         self._scale = history.fp16_scale if window.precision == "fp16" else 1.0
         self.totals: dict[TermKey, list[Tensor]] = defaultdict(list)
         self.counts: dict[TermKey, list[Tensor]] = defaultdict(list)
-        self.is_provisional = bool(self._means) and len(window.parts) > 1 and len(history.terms) == 1
+        self.lacks_relay = False
+        """Whether a piece has called all_gather or all_sum, and got only its own rows."""
+        self._is_single = len(window.parts) == 1 and not is_cut(state, window)
+        self.is_provisional = bool(self._means) and not self._is_single and len(history.terms) == 1
         self._factors: dict[TermKey, Tensor | float] = dict.fromkeys(self._means, 1 / history.expected_count)
-        if self._means and len(window.parts) > 1 and not self.is_provisional:
+        if self._means and not self._is_single and not self.is_provisional:
             with rehearsal(state, window.batches, window.loss_fn):
-                counts = [self._count(part) for part in window.parts]
+                counts = [self._count(piece) for piece in pieces(state, window, history.reading, with_gradients=False)]
             self._share_counts(torch.stack(counts).sum(0))
 
     def weigh(self, part: Part, terms: Terms) -> dict[TermKey, Tensor]:
         """The terms as backward needs them. Their true values are kept for the ledger."""
-        if self._means and len(self._window.parts) == 1:
+        if self._means and self._is_single:
             self._share_counts(self._counts_in(part, terms))
-        share = part.samples / self._window.samples
+        self.lacks_relay |= type(part.relay) is Alone and bool(part.relay.seen)
         weighted = {}
         for key, (total, count, labels) in terms.items():
-            factor = share if key.is_by_share else self._factors.get(key, 0.0) if key.kind == "mean" else 1.0
+            factor = self._factor(key, part.samples)
             weighted[key] = total * (self._scale * factor)
             if part.samples:
-                self.totals[key].append(total.detach() * share if key.is_by_share else total.detach())
+                self.totals[key].append(total.detach() * factor if key.is_by_share else total.detach())
                 self.counts[key] += [value for value in (count, labels) if value is not None]
+        for key, carried in terms.carried.items():
+            weighted[key] = carried * (self._scale * self._factor(key, part.total)) + weighted.get(key, 0.0)
         return weighted
+
+    def _factor(self, key: TermKey, samples: int) -> Tensor | float:
+        if key.is_by_share:
+            return samples / self._window.samples
+        return self._factors.get(key, 0.0) if key.kind == "mean" else 1.0
 
     def correction(self, counts: dict[TermKey, float]) -> float:
         """What the summed gradients must still be multiplied by."""

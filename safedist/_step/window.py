@@ -49,7 +49,7 @@ class Window:
     ) -> Iterator[Terms]:
         """Backward belongs inside this context, since checkpointed blocks replay their collectives from its tape."""
         with recording(), torch.enable_grad():
-            with phase("computing the loss", samples=part.samples), watcher or nullcontext():
+            with phase("computing the loss", samples=part.samples, relay=part.relay), watcher or nullcontext():
                 try:
                     with autocast(self.device, self.precision):
                         losses = self.loss_fn(part.batch)
@@ -57,5 +57,7 @@ class Window:
                     note_size(error, part)
                     raise
                 terms = flatten_terms(losses, self.device, reading)
-            with phase("in backward", samples=part.samples):
+                if part.relay:
+                    part.relay.carry(terms)
+            with phase("in backward", samples=part.samples, relay=part.relay):
                 yield terms

@@ -59,8 +59,6 @@ class Odd(Case):
     def model(self):
         makers = {
             "shape": lambda: nn.Linear(4, 4 + (own_rank() == 1)),
-            "lazy": lambda: nn.LazyLinear(4),
-            "sparse": lambda: nn.Embedding(9, 4, sparse=True),
             "sync": lambda: nn.SyncBatchNorm(4),
         }
         return layers(body=None, odd=makers[self.part]())
@@ -70,8 +68,6 @@ class Odd(Case):
     "part, words",
     [
         ("shape", "odd.bias: torch.float64 [4] on rank 0; torch.float64 [5] on rank 1"),
-        ("lazy", "lazy modules, so odd.weight"),
-        ("sparse", "sparse gradients, as in odd,"),
         ("sync", "nn.SyncBatchNorm in odd"),
     ],
 )
@@ -89,6 +85,10 @@ def test_every_rank_starts_from_the_first_ranks_weights(ranks):
     assert_same(ranks, SeededByRank())
 
 
+def test_a_run_without_an_end(pools):
+    assert "Set max_steps or max_epochs" in error_of(pools[1], Case(steps=None))
+
+
 def fit_with_own_seed(case):
     Case(seed=own_rank()).trainer()
 
@@ -100,7 +100,9 @@ def test_settings_that_differ_between_ranks(pools):
 @pytest.mark.parametrize(
     "settings, words",
     [
-        ({"max_steps": None}, "Set max_steps or max_epochs"),
+        ({"max_time": "50:00"}, "max_time must be seconds above zero, or text such as"),
+        ({"ema_decay": 99}, "ema_decay must be a number from 0 to 1"),
+        ({"micro_batch_size": 0}, "micro_batch_size must be a whole number of at least 1, or 'auto'"),
         ({"max_steps": 0}, "max_steps must be a whole number of at least 1, not 0"),
         ({"max_steps": True}, "max_steps must be a whole number"),
         ({"precision": "half"}, "precision must be one of 'fp32', 'bf16', 'fp16'"),

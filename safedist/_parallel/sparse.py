@@ -1,0 +1,71 @@
+"""Summing the gradients of sparse embeddings, which stay sparse."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from safedist._compat import gradient_hooks_held
+from safedist._parallel.strategy import Reducer, put_gradients, take_gradients
+from safedist._runtime.activity import now
+from safedist._runtime.communication import gather_numbers, gather_stacked, sum_in_place
+
+
+def sparse_weights(model: nn.Module) -> set[Tensor]:
+    return {
+        table.weight for table in model.modules() if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.sparse
+    }
+
+
+class SparseReducer(Reducer):
+    """Another reducer takes the dense parameters."""
+
+    def __init__(self, dense: Reducer, sparse: list[nn.Parameter]) -> None:
+        super().__init__(dense.parameters + sparse)
+        self._dense, self._sparse = dense, sparse
+
+    def begin(self) -> None:
+        take_gradients(self._sparse)
+        self._dense.begin()
+
+    def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
+        kept = take_gradients(self._sparse) if now.is_placeholder else None
+        with gradient_hooks_held(self._sparse):
+            self._dense.backward(terms, is_last=is_last, retain_graph=retain_graph)
+        if kept:
+            put_gradients(self._sparse, kept)
+
+    def start_sum(self) -> list[bool]:
+        idle = self._dense.start_sum() + [parameter.grad is None for parameter in self._sparse]
+        for parameter in self._sparse:
+            parameter.grad = _summed(parameter)
+        return idle
+
+    def wait(self) -> list[Tensor]:
+        return self._dense.wait() + [parameter.grad for parameter in self._sparse if parameter.grad is not None]
+
+    def hand_over(self, unused: list[bool], *, copy: bool = False) -> None:
+        self._dense.hand_over(unused[: len(self._dense.parameters)], copy=copy)
+
+
+def _summed(parameter: nn.Parameter) -> Tensor | None:
+    gradient = parameter.grad
+    own = gradient.coalesce() if gradient is not None and gradient.is_sparse else None
+    facts = -1 if gradient is None else 0 if own is None else len(own.values()), gradient is not None and own is None
+    lengths, are_dense = zip(*gather_numbers("a sparse gradient", *facts), strict=True)
+    if any(are_dense):
+        # The weight is also used as a whole, as a tied head is.
+        return sum_in_place(torch.zeros_like(parameter) if gradient is None else gradient.to_dense(), "gradients")
+    if max(lengths) < 0:
+        return None
+    most = max(*lengths, 1)
+    rows, values = parameter.new_zeros(most, dtype=torch.int64), parameter.new_zeros(most, *parameter.shape[1:])
+    if own is not None:
+        rows[: len(own.values())], values[: len(own.values())] = own.indices()[0], own.values()
+    rows, values = (
+        torch.cat(
+            [part[: max(length, 0)] for part, length in zip(gather_stacked(padded, "gradients"), lengths, strict=True)]
+        )
+        for padded in (rows, values)
+    )
+    return torch.sparse_coo_tensor(rows[None], values, parameter.shape, check_invariants=False).coalesce()

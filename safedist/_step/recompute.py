@@ -1,0 +1,122 @@
+"""Recomputing the activations of some modules in backward, with no change to their code."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from safedist._compat import Inventory, copy_all
+from safedist._runtime.holdings import Holdings, reachable
+from safedist._wording import listing
+from safedist.errors import SafedistError
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+
+def matching_modules(model: nn.Module, patterns: Sequence[str], setting: str) -> dict[str, nn.Module]:
+    """The outermost modules whose name, or whose class's name, a pattern matches. A list stands for its members."""
+    modules, chosen = dict(model.named_modules()), set()
+    for pattern in patterns:
+        found = {
+            name
+            for name, module in modules.items()
+            if (name and fnmatchcase(name, pattern)) or pattern in (kind.__name__ for kind in type(module).__mro__[:-2])
+        }
+        if not found:
+            names = listing((name for name in modules if name and name.count(".") < 2), most=24)
+            kinds = listing(dict.fromkeys(type(module).__name__ for module in modules.values()), most=24)
+            raise SafedistError(
+                f"{setting}: no module matches {pattern!r}.\nThe names include {names}; a pattern may hold *.\n"
+                f"The classes are {kinds}."
+            )
+        chosen |= found
+    outermost: dict[str, nn.Module] = {}
+    for name, module in modules.items():
+        parent = name.rpartition(".")[0]
+        if name and parent in chosen and isinstance(modules[parent], _CONTAINERS):
+            chosen.add(name)
+        is_inside = any(not outer or name.startswith(f"{outer}.") for outer in outermost)
+        if name in chosen and not is_inside and not isinstance(module, _CONTAINERS):
+            outermost[name] = module
+    if scripted := [name for name, module in outermost.items() if isinstance(module, torch.jit.ScriptModule)]:
+        raise SafedistError(
+            f"{setting} cannot reach into TorchScript, as in {listing(scripted)}. Name a module around it."
+        )
+    return outermost
+
+
+@contextmanager
+def recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Outside this context the modules are as the user made them."""
+    own = [vars(module).get("forward") for module in modules]
+    for module in modules:
+        vars(module)["forward"] = partial(_checkpointed, module, module.forward)
+    try:
+        yield
+    finally:
+        for module, previous in zip(modules, own, strict=True):
+            del vars(module)["forward"]
+            if previous:
+                vars(module)["forward"] = previous
+
+
+@torch.compiler.disable
+def _checkpointed(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    replay = _Replay(module, (args, kwargs))
+    return checkpoint(
+        partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: (nullcontext(), replay)
+    )
+
+
+class _Replay:
+    """Shows a replay what the first pass found, and drops what it changes: statistics must move once.
+
+    torch does this for its own random streams. An argument may change too, as a cache of keys and values does.
+    """
+
+    def __init__(self, module: nn.Module, arguments: Any) -> None:
+        self._slots = [(owner, name) for owner, name, _ in Inventory(module).buffers]
+        self._buffers = _copies([owner[name] for owner, name in self._slots])
+        self._arguments = [
+            value for value in reachable(arguments, _is_not_module) if not isinstance(value, torch.Tensor)
+        ]
+        self._first = Holdings(self._arguments), np.random.get_state(), random.getstate()
+
+    def __enter__(self) -> None:
+        present = [owner[name] for owner, name in self._slots]
+        self._later = present, (Holdings(self._arguments), np.random.get_state(), random.getstate())
+        self._put(_copies(self._buffers), self._first)
+
+    def __exit__(self, *_: Any) -> None:
+        self._put(*self._later)
+        del self._later
+
+    def _put(self, buffers: list[torch.Tensor], rest: Any) -> None:
+        for (owner, name), buffer in zip(self._slots, buffers, strict=True):
+            owner[name] = buffer
+        holdings, numpy_state, python_state = rest
+        holdings.restore()
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def _is_not_module(value: Any) -> bool:
+    return not isinstance(value, nn.Module)
+
+
+@torch.no_grad()
+def _copies(buffers: list[torch.Tensor]) -> list[torch.Tensor]:
+    if not buffers or any(buffer.layout != torch.strided for buffer in buffers):
+        return [buffer.clone() for buffer in buffers]
+    copies = [torch.empty_like(buffer) for buffer in buffers]
+    copy_all(copies, buffers)
+    return copies
