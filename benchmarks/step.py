@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from safedist import SafeTrainer, TrainerConfig
+from safedist._runtime.activity import now
 from safedist._runtime.tuning import keep_freed_memory
 
 ENDLESS = 10**6
@@ -124,7 +125,9 @@ def with_lightning(work: Work, turn: Turn) -> None:
 def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool = False, workers: int = 0) -> None:
     class Trainer(SafeTrainer):
         def compute_loss(self, batch: Any) -> torch.Tensor:
-            turn()
+            # A rehearsal is no step, and the split check runs the loss more often on some ranks than on others.
+            if now.mode == "real":
+                turn()
             return F.cross_entropy(self.model(batch[0]), batch[1])
 
     model = work.model().to(work.join() if work.device == "cuda" else work.device)
