@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from safedist._average import MovingAverage
 from safedist._data.feed import Feed
@@ -42,7 +43,7 @@ class Buffers(NamedTuple):
 
     def state_dict(self) -> dict[str, Tensor]:
         saved = self.model.state_dict()
-        return {name: value for name, value in self.model.named_buffers() if name in saved}
+        return {name: value for name, value in self.model.named_buffers() if name in saved and not is_lazy(value)}
 
     def load_state_dict(self, state: dict[str, Tensor] | None) -> None:
         for name, value in (state or {}).items():

@@ -135,7 +135,7 @@ class Embedded(nn.Module):
         self.table, self.head = nn.Embedding(12, 4, sparse=True), nn.Linear(4, 4)
 
     def forward(self, x):
-        return self.head(self.table((x[:, 0].abs() * 4).long()))
+        return self.head(self.table((x[:, 0].abs() * 4).long() % 12))
 
 
 class Sparse(Unusual):
