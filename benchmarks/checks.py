@@ -52,7 +52,5 @@ if __name__ == "__main__":
         if options.model in (None, name):
             checking, whole = report_of(partial(run, Work(name, batch_size, "cpu", 2), options.steps), 2)
             longest = ", ".join(f"{seconds:.2f}" for seconds in sorted(checking, reverse=True)[:4])
-            print(
-                f"{name}, {options.steps} steps on 2 ranks in {whole:.1f} s: checks take {sum(checking):.2f} s", end=""
-            )
-            print(f" = {sum(checking) / whole:.2%}; the longest {longest} s", flush=True)
+            share = f"{sum(checking):.2f} s = {sum(checking) / whole:.2%}"
+            print(f"{name}, {options.steps} steps in {whole:.1f} s: checks take {share}, the longest {longest} s")

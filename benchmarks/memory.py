@@ -101,11 +101,8 @@ def peaks(name: str, turn: Turn, **settings: Any) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=15)
-    steps, in_pieces, recomputed = (
-        parser.parse_args().steps,
-        {"micro_batch_size": BATCH // PIECES},
-        {"recompute": "Bottleneck"},
-    )
+    steps = parser.parse_args().steps
+    in_pieces, recomputed = {"micro_batch_size": BATCH // PIECES}, {"recompute": "Bottleneck"}
     for name, settings in (("plain", in_pieces), ("contrastive", in_pieces), ("resnet50", recomputed)):
         whole, less = (report_of(partial(peaks, name, **own), 1) for own in ({}, settings))
         print(f"{name}, {settings}: {less[1]:.0f} MB of {whole[1]:.0f} MB = {less[1] / whole[1]:.3f}", end="; ")

@@ -95,6 +95,9 @@ def gradient_hooks_held(parameters: Iterable[Tensor]) -> Iterator[None]:
 # Operators.
 
 
+unseen_by_modes = torch._C._DisableTorchDispatch
+
+
 class OperatorMode(TorchDispatchMode):
     """Sees each operator that runs outside a compiled graph."""
 

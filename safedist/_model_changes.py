@@ -59,6 +59,9 @@ class ModelChanges:
                 set_state(getattr(module, name), value)
             elif type(value) is list and type(getattr(module, name)) is list:
                 getattr(module, name)[:] = value
+            elif kind == "buffer" and is_lazy(getattr(module, name, None)):
+                # The weights give it its shape.
+                continue
             elif kind in ("buffer", "tensor") and _is_like(getattr(module, name, None), value):
                 getattr(module, name).detach().copy_(value)
             elif kind == "buffer" and name not in buffers_of(module)[0]:

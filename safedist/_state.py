@@ -83,8 +83,8 @@ class RunState:
     trainer: Any
     progress: Progress = field(default_factory=Progress)
     histories: Histories = field(default_factory=Histories)
-    side_effects: list[Tensor] | None = None
-    """None if the loss changes only buffers and the random streams. Else the tensors that it writes, but the batch."""
+    side_effects: dict[str | None, Any] = field(default_factory=dict)
+    """By optimizer, what rehearsals have seen its loss change."""
     first_identity: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:

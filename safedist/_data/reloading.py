@@ -51,7 +51,14 @@ def digest_of(samples: Any) -> int:
     found = list(reachable([samples], lambda value: not isinstance(value, torch.utils.data.Dataset)))
     containers = [list(v.values() if isinstance(v, dict) else v) for v in found if isinstance(v, dict | list | tuple)]
     numbers = [item for items in containers for item in items if isinstance(item, int | float | np.generic)]
-    return fingerprint([numbers, [value for value in found if isinstance(value, Tensor | np.ndarray)]])
+    arrays = [_as_bytes(value) for value in found if isinstance(value, Tensor | np.ndarray)]
+    return fingerprint([numbers, arrays])
+
+
+def _as_bytes(value: Any) -> Any:
+    """A sample's tensors are many and small, and a checksum of an array is then the quicker."""
+    is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and not value.is_quantized
+    return value.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy() if is_plain else value
 
 
 def joined(batches: Sequence[Any], sizes: Sequence[int]) -> Any:

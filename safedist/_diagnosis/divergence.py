@@ -17,7 +17,7 @@ from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_objects
 from safedist._state import RunState
 from safedist._step.pieces import pieces
-from safedist._step.rehearsal import rehearsal, uncompiled
+from safedist._step.rehearsal import rehearsing, uncompiled
 from safedist._step.window import Window
 from safedist._wording import name_ranks
 from safedist.errors import SafedistError
@@ -35,7 +35,7 @@ def explain_divergence(state: RunState, window: Window) -> SafedistError:
     symptoms, history = _Symptoms(), state.histories[window.optimizer]
     # The scale has already been halved.
     scale = history.fp16_scale * 2 if window.precision == "fp16" else 1.0
-    with rehearsal(state, window.batches, window.loss_fn), uncompiled(), _watching(state.model, symptoms):
+    with rehearsing(state, window), uncompiled(), _watching(state.model, symptoms):
         for part in pieces(state, window, history.reading):
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
             with window.forward(part, history.reading) as terms:

@@ -18,7 +18,7 @@ from safedist._state import RunState
 from safedist._step.history import History
 from safedist._step.optimizers import refuse_foreign_tensors
 from safedist._step.pieces import learn_side_effects, pieces
-from safedist._step.rehearsal import rehearsal, uncompiled
+from safedist._step.rehearsal import rehearsing, uncompiled
 from safedist._step.terms import TermKey
 from safedist._step.window import Window
 
@@ -97,7 +97,7 @@ def dry_run(state: RunState, window: Window) -> tuple[History, Observation]:
 
 def _observe(state: RunState, parameters: dict[str, nn.Parameter], window: Window, history: History) -> Observation:
     own, merged = Observation(trained=set(parameters)), Observation()
-    with rehearsal(state, window.batches, window.loss_fn), uncompiled():
+    with rehearsing(state, window), uncompiled():
         for part in pieces(state, window, history.reading):
             observed = _observe_part(parameters, window, part, history)
             if part.samples:

@@ -15,7 +15,7 @@ from safedist._data.cutting import cut_out
 from safedist._data.feed import Feed
 from safedist._data.parts import Part, tensors_in
 from safedist._data.reloading import Reloaded, digest_of, joined
-from safedist._diagnosis.split_passes import CannotTellError, Cut, Pass, Trial, both_passes
+from safedist._diagnosis.split_passes import CannotTellError, Cut, Pass, Trial, both_passes, summary_of, tensors_of
 from safedist._evaluation.model_state import first_ranks_buffers
 from safedist._runtime import world
 from safedist._runtime.activity import phase
@@ -162,7 +162,7 @@ def _reload(state: RunState, feed: Feed, part: Part, rows: range, verdict: Verdi
     reloaded = None
     facts: Any = None
     try:
-        with rehearsal(state, [], learns=False):
+        with rehearsal(state, []):
             reloaded = feed.reload(part, rows)
         if reloaded:
             facts = reloaded.has_drawn, [digest_of([sample]) for sample in reloaded.samples]
@@ -278,10 +278,12 @@ def _differing_tensors(
 ) -> Iterator[Dependence]:
     # With collectives of its own, the program has counted the whole pass once for each rank.
     reference = parts[0] if len(whole) > 1 else whole[0]
-    for name, (shape, moments) in reference.tensors.items():
-        theirs = [own.tensors.get(name, ((), moments * 0)) for own in parts]
+    present, modules = tensors_of(state), dict(state.named_modules())
+    for name in dict.fromkeys(name for own in (reference, *parts) for name in own.tensors):
+        unchanged = summary_of(present.get(name, torch.zeros(0)))
+        (shape, moments), *theirs = (own.tensors.get(name, unchanged) for own in (reference, *parts))
         path, _, own_name = name.rpartition(".")
-        is_cache = own_name in buffers_of(dict(state.named_modules())[path])[1]
+        is_cache = path not in modules or own_name in buffers_of(modules[path])[1]
         if is_cache and any(other != shape for other, _ in theirs):
             continue
         gap = max(float((other - moments).abs().max()) for _, other in theirs)

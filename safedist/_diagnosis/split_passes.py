@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from safedist._compat import BatchNorm, Inventory
+from safedist._compat import BatchNorm, Inventory, unseen_by_modes
 from safedist._data.parts import Part, count_samples, tensors_in
 from safedist._diagnosis.exact_mode import in_float64, widened
 from safedist._diagnosis.steady import Steady
@@ -27,7 +26,7 @@ from safedist._step.rehearsal import rehearsal, uncompiled
 from safedist._step.terms import Reading, TermKey
 from safedist._step.window import Window
 
-_PROBES = 4096
+_PROBES = 256
 _MOST_BYTES_FOR_GRADIENTS = 2**29
 
 
@@ -61,6 +60,7 @@ class Pass:
     """The weighted total, the count, and the gradient."""
     trains: set[str] = field(default_factory=set)
     tensors: dict[str, tuple[Any, Tensor]] = field(default_factory=dict)
+    """Those that the pass has changed."""
     data: tuple[float, float] = (0, 0)
     has_other_rows: bool = False
     draws: Any = None
@@ -117,7 +117,7 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
     seen, steady, is_exact = Pass(), Steady(trial.quantile), trial.precision == "float64"
     with ExitStack() as stack:
         stack.enter_context(_in_float64(state) if is_exact else nullcontext())
-        program = stack.enter_context(rehearsal(state, [roots], window.loss_fn, learns=False))
+        traces = stack.enter_context(rehearsal(state, [roots], window.loss_fn))
         seed_streams(derive_seed(state.config.seed, "split check", now.step), state.device)
         marks = _unsteady_marks()
         parameters = list(state.model.parameters())
@@ -138,10 +138,10 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
                 window, loss_fn=loss_fn, parts=[part], precision=precision, inventory=Inventory(*state.modules.values())
             )
             _measure(state, own, parameters, trial, seen)
-        seen.tensors = _summaries(state)
+        seen.tensors = {name: summary_of(own) for name, own in traces.changed(tensors_of(state)).items()}
         seen.collectives, seen.bytes_made = steady.collectives, steady.bytes_made
         seen.has_local_batch_norm = steady.has_local_batch_norm
-        if steady.has_unknown_draws or program.has_drawn(but=torch.Generator):
+        if steady.has_unknown_draws or traces.has_drawn_unseen():
             seen.draws = "unknown"
         elif _unsteady_marks() != marks:
             seen.draws = _unsteady_marks()
@@ -164,7 +164,7 @@ def _measure(state: RunState, window: Window, parameters: list[nn.Parameter], tr
                 if trial.with_gradients:
                     take_gradients(parameters)
                     Backward(roots).run(retain_graph=True)
-                    gradient = torch.stack([_probe(parameter.grad, window.device) for parameter in parameters]).cpu()
+                    gradient = _probes(parameters, window.device)
                 if piece.samples:
                     # Without gradients, a piece's results are constants.
                     is_relayed = piece.relay is not None and bool(piece.relay.seen)
@@ -180,32 +180,36 @@ def _unsteady_marks() -> tuple[int, int]:
     return marks["numpy"], marks["random"]
 
 
-@cache
-def _probe_weights() -> Tensor:
-    return torch.linspace(0, 1e4, _PROBES, dtype=torch.float64).square().sin()
+def _probes(parameters: list[nn.Parameter], device: torch.device) -> Tensor:
+    """Some elements of each gradient."""
+    found = []
+    with unseen_by_modes():
+        for parameter in parameters:
+            stride, gradient = parameter.numel() // _PROBES | 1, parameter.grad
+            if gradient is None or gradient.layout != torch.strided:
+                found.append(parameter.new_zeros(len(range(0, parameter.numel(), stride))))
+            else:
+                found.append(gradient.reshape(-1)[::stride].clone())
+        return torch.cat([values.real.to(device, torch.float64) for values in found]).cpu()
 
 
-def _probe(tensor: Tensor | None, device: torch.device) -> Tensor:
-    if tensor is None or tensor.layout != torch.strided:
-        return torch.zeros((), dtype=torch.float64, device=device)
-    values = tensor.reshape(-1)[:: tensor.numel() // _PROBES + 1].real.double()
-    return (values @ _probe_weights()[: len(values)].to(values.device)).to(device)
+def tensors_of(state: RunState) -> dict[str, Tensor]:
+    """Buffers, and parameters too, since a loss may update one by hand. Batch norm's are safedist's own business."""
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, module in state.named_modules()
+        if not isinstance(module, BatchNorm)
+        for name, tensor in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
+        if tensor.layout == torch.strided and not tensor.is_quantized and not nn.parameter.is_lazy(tensor)
+    }
 
 
-def _summaries(state: RunState) -> dict[str, tuple[Any, Tensor]]:
-    """Of each buffer, and of each parameter that is small enough, since a loss may update one by hand."""
-    summaries = {}
-    for path, module in state.named_modules():
-        small = [(n, p) for n, p in module.named_parameters(recurse=False) if p.numel() <= 2**22]
-        for name, tensor in () if isinstance(module, BatchNorm) else (*module.named_buffers(recurse=False), *small):
-            if tensor.layout == torch.strided and not tensor.is_quantized:
-                summaries[f"{path}.{name}".lstrip(".")] = tuple(tensor.shape), _moments(tensor)
-    return summaries
-
-
-def _moments(tensor: Tensor) -> Tensor:
-    values = tensor.detach().reshape(-1).real.double().nan_to_num(0, 0, 0)
-    return torch.stack([values.abs().sum(), values.sum(), _probe(values, values.device)]).cpu()
+def summary_of(tensor: Tensor) -> tuple[tuple[int, ...], Tensor]:
+    """Its shape, and three sums, of which the last notices a change of order."""
+    with unseen_by_modes():
+        values = tensor.detach().reshape(-1).real.double().nan_to_num(0, 0, 0)
+        weights = torch.arange(len(values), dtype=torch.float64, device=values.device).sin_()
+        return tuple(tensor.shape), torch.stack([values.abs().sum(), values.sum(), values @ weights]).cpu()
 
 
 @contextmanager

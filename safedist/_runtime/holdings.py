@@ -24,10 +24,12 @@ _MOST_OBJECTS = 100_000
 LONGEST_TO_OPEN = 5_000
 
 
-def reachable(roots: Iterable[Any], opens: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
+def reachable(
+    roots: Iterable[Any], opens: Callable[[Any], bool] = lambda _: True, but: Iterable[Any] = ()
+) -> Iterator[Any]:
     """The roots and all that they hold, nearest first. `opens` says which objects' attributes count."""
     pending = deque(roots)
-    seen: set[int] = set()
+    seen = set(map(id, but))
     while pending and len(seen) < _MOST_OBJECTS:
         value = pending.popleft()
         if type(value) in _PLAIN or id(value) in seen:
@@ -132,15 +134,16 @@ class Holdings:
     def has_changed(self) -> bool:
         return self.has_drawn() or any(self._changed_containers()) or any(self._changed_arrays())
 
-    def restore(self) -> bool:
-        """Returns whether anything had changed."""
-        has_changed = self.has_drawn()
+    def restore(self) -> list[Any]:
+        """Returns those that had changed."""
+        changed = [own for own, state in self._generators if fingerprint(state_of(own)) != fingerprint(state)]
         for generator, state in self._generators:
             set_state(generator, state)
         for array, values in self._changed_arrays():
-            array[...], has_changed = values, True
+            array[...] = values
+            changed.append(array)
         for container, items in self._changed_containers():
-            has_changed = True
+            changed.append(container)
             if isinstance(container, dict):
                 kept = dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
                 if list(kept) != list(container):
@@ -150,7 +153,7 @@ class Holdings:
             else:
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(items)
-        return has_changed
+        return changed
 
     def _changed_containers(self) -> Iterator[tuple[Any, list[Any]]]:
         for container, items in self._containers:

@@ -45,6 +45,12 @@ class History:
             self.terms.remove(key)
             self.add_terms([key._replace(kind="mean")])
 
+    def take_terms(self, present: set[TermKey]) -> None:
+        """A term that has come as another kind, as a compiled cross-entropy does after the dry run, has one slot."""
+        renamed = {key.name for key in present - set(self.terms)}
+        self.terms = [key for key in self.terms if key in present or key.name not in renamed]
+        self.add_terms(present)
+
     def add_terms(self, keys: Iterable[TermKey]) -> None:
         self.terms = sorted({*self.terms, *keys})
 

@@ -13,7 +13,7 @@ from safedist._runtime.communication import AbandonedError, gather_numbers, givi
 from safedist._runtime.failures import PeerLostError, is_out_of_memory
 from safedist._runtime.notices import warn
 from safedist._state import RunState
-from safedist._step.rehearsal import Snapshot, rehearsal
+from safedist._step.rehearsal import Snapshot, rehearsing
 from safedist._step.relay import Alone, relays_for
 from safedist._step.terms import Reading, Terms
 from safedist._step.window import Window
@@ -49,7 +49,7 @@ def learn_side_effects(state: RunState, window: Window) -> None:
     if is_cut(state, window):
         _refuse_batch_norm(state, window)
         piece = _Pieces(state, window, window.parts[0], Reading()).piece(0, Alone(place=(0, 1)))
-        with rehearsal(state, [*window.batches, piece.batch], window.loss_fn):
+        with rehearsing(state, window, piece.batch):
             try:
                 with window.forward(piece, Reading()):
                     pass

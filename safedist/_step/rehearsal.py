@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,35 +34,69 @@ from safedist._runtime.activity import now, phase
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.holdings import Holdings, is_own_code, reachable, set_state, state_of
 from safedist._runtime.randomness import capture_streams, restore_streams
-from safedist._state import RunState
+from safedist._state import RunState, Stateful
 from safedist._step.window import Window
 
 _LONGEST_CONTAINER = 100_000
 
 
 @contextmanager
-def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None, *, learns: bool = True) -> Iterator[Holdings]:
-    """What `loss_fn` changes is noted for the snapshots of real passes, if the rehearsal `learns`."""
-    program, streams, writes = _Program(state, batches, loss_fn), capture_streams(state.device), _Writes()
+def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None) -> Iterator["Traces"]:
+    program, streams, writes = _everything(state, batches, loss_fn), capture_streams(state.device), _Writes()
     leaves = [tensor for tensor in program.tensors if tensor.is_leaf]
-    gradients = take_gradients(leaves)
+    gradients, traces = take_gradients(leaves), Traces(program, writes)
     writes.expect_unseen(program.inputs)
     try:
         with phase(now.phase, mode="rehearsal"), gradient_hooks_held(leaves), writes:
-            yield program.holdings
+            yield traces
     finally:
-        written = writes.undo()
-        has_changed = program.restore()
+        traces.undo(state)
         put_gradients(leaves, gradients)
         restore_streams(streams, state.device)
-    if learns and loss_fn is not None:
-        buffers, inputs = (
-            set(map(storage_number, (b for _, _, b in Inventory(*state.modules.values()).buffers))),
-            set(map(storage_number, program.inputs)),
-        )
+
+
+@contextmanager
+def rehearsing(state: RunState, window: Window, *more_batches: Any) -> Iterator[None]:
+    """A rehearsal of the window's loss, from which the snapshots of its real passes learn what to hold."""
+    with rehearsal(state, [*window.batches, *more_batches], window.loss_fn) as traces:
+        yield
+    if traces.side_effects:
+        state.side_effects[window.optimizer] = traces.side_effects
+
+
+class SideEffects(NamedTuple):
+    """What a loss changes, beside its batch, the model's buffers and the random streams."""
+
+    holders: list[Any]
+    """Containers, arrays, generators, and tensors that it points to other memory."""
+    written: list[Tensor]
+    parts: list[Stateful]
+
+
+class Traces:
+    """What a rehearsal has done so far."""
+
+    def __init__(self, program: "_Program", writes: "_Writes") -> None:
+        self._program, self._writes = program, writes
+        self.side_effects: SideEffects | None = None
+
+    def undo(self, state: RunState) -> None:
+        written, (holders, parts) = self._writes.undo(), self._program.restore()
+        buffers = {storage_number(buffer) for _, _, buffer in Inventory(*state.modules.values()).buffers}
         written = [tensor for tensor in written if storage_number(tensor) not in buffers]
-        if written or has_changed:
-            state.side_effects = [tensor for tensor in written if storage_number(tensor) not in inputs]
+        if written or holders or parts:
+            inputs, batch = set(map(storage_number, self._program.inputs)), set(map(id, self._program.batches))
+            written = [tensor for tensor in written if storage_number(tensor) not in inputs]
+            self.side_effects = SideEffects([holder for holder in holders if id(holder) not in batch], written, parts)
+
+    def has_drawn_unseen(self) -> bool:
+        """From a generator of the program's own that is not torch's."""
+        return self._program.holdings.has_drawn(but=torch.Generator)
+
+    def changed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those that are new, or have been written to."""
+        untouched = {storage_number(view) for view, _ in self._program.views} - self._writes.storages()
+        return {name: tensor for name, tensor in tensors.items() if storage_number(tensor) not in untouched}
 
 
 @contextmanager
@@ -81,10 +115,11 @@ class Snapshot:
         own = {id(buffer_table(module)) for module in window.inventory.batch_norms}
         self._statistics = _Copies(buffer for owner, _, buffer in self._slots if id(owner) in own)
         self._buffers = _Copies(buffer for owner, _, buffer in self._slots if id(owner) not in own)
-        self._written, self._inputs, self._program = _Copies(state.side_effects or []), _Copies([]), None
-        if state.side_effects is not None:
-            self._program = _Program(state, window.batches, window.loss_fn)
-            self._inputs = _Copies(self._program.inputs)
+        self._written, self._inputs, self._program = _Copies([]), _Copies([]), None
+        if effects := state.side_effects.get(window.optimizer):
+            holders = reachable(effects.holders, lambda _: False, but=_loaders(state))
+            self._program = _Program(window.batches, holders, effects.parts)
+            self._written, self._inputs = _Copies(effects.written), _Copies(self._program.inputs)
 
     def restore_buffers(self) -> None:
         for owner, name, buffer in self._slots:
@@ -143,47 +178,48 @@ class _Copies:
 
 
 class _Program:
-    """The objects that a loss can reach: what they hold, and which memory their tensors point to."""
+    """Some batches and other objects: what they hold, and which memory their tensors point to."""
 
-    def __init__(self, state: RunState, batches: list[Any], loss_fn: Any) -> None:
-        inputs = list(reachable(batches, lambda value: not isinstance(value, Dataset)))
-        self.inputs = [value for value in inputs if isinstance(value, Tensor)]
-        roots = [
-            state.model,
-            state.trainer,
-            loss_fn,
-            *state.optimizers.by_name.values(),
-            *state.tracked.objects.values(),
-        ]
-        tracked = set(map(id, state.tracked.objects.values()))
-
-        def opens(value: Any) -> bool:
-            return id(value) in tracked or _is_state(value)
-
-        self.holdings = Holdings([*inputs, *reachable(roots, opens)], _LONGEST_CONTAINER)
+    def __init__(self, batches: list[Any], others: Iterable[Any], parts: list[Stateful]) -> None:
+        self.batches = list(reachable(batches, lambda value: not isinstance(value, Dataset)))
+        self.inputs = [value for value in self.batches if isinstance(value, Tensor)]
+        self.holdings = Holdings([*self.batches, *others], _LONGEST_CONTAINER)
         self.tensors = [tensor for tensor in dict.fromkeys(self.holdings.tensors) if not is_lazy(tensor)]
-        self._views = [(tensor.data, tensor.requires_grad) for tensor in self.tensors]
-        # It may lie where no attribute leads.
-        parts = [state.own, *(own for name, own in state.tracked.objects.items() if name not in state.tracked.modules)]
+        self.views = [(tensor.data, tensor.requires_grad) for tensor in self.tensors]
         self._states = [(part, _copy_but_tensors(part.state_dict())) for part in parts]
 
-    def restore(self) -> bool:
-        """Returns whether anything had changed."""
-        has_changed = self.holdings.restore() | self.restore_views()
-        for part, saved in self._states:
-            if _outline(part.state_dict()) != _outline(saved):
-                part.load_state_dict(_copy_but_tensors(saved))
-                has_changed = True
-        return has_changed
+    def restore(self) -> tuple[list[Any], list[Stateful]]:
+        """Returns the objects that had changed, and the parts whose state lies where no attribute leads."""
+        changed = [*self.holdings.restore(), *self.restore_views()]
+        parts = [(part, saved) for part, saved in self._states if _outline(part.state_dict()) != _outline(saved)]
+        for part, saved in parts:
+            part.load_state_dict(_copy_but_tensors(saved))
+        return changed, [part for part, _ in parts]
 
-    def restore_views(self) -> bool:
-        has_changed = False
-        for tensor, (view, requires_grad) in zip(self.tensors, self._views, strict=True):
+    def restore_views(self) -> list[Tensor]:
+        changed = []
+        for tensor, (view, requires_grad) in zip(self.tensors, self.views, strict=True):
             if _place_of(tensor) != _place_of(view):
-                tensor.data, has_changed = view, True
+                tensor.data = view
+                changed.append(tensor)
             if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
-        return has_changed
+        return changed
+
+
+def _everything(state: RunState, batches: list[Any], loss_fn: Any) -> _Program:
+    """All that a loss can reach."""
+    tracked = state.tracked.objects
+    roots = [state.model, state.trainer, loss_fn, *state.optimizers.by_name.values(), *tracked.values()]
+    ids = set(map(id, tracked.values()))
+    others = reachable(roots, lambda value: id(value) in ids or _is_state(value), but=_loaders(state))
+    parts = [state.own, *(own for name, own in tracked.items() if name not in state.tracked.modules)]
+    return _Program(batches, others, parts)
+
+
+def _loaders(state: RunState) -> list[Any]:
+    # A list of ready-made batches would take long to go through.
+    return [state.trainer.train_loader, state.trainer.val_loader]
 
 
 def _copy_but_tensors(state: Any) -> Any:
@@ -239,6 +275,9 @@ class _Writes(OperatorMode):
             outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
             self._new.update(storage_number(output) for output in outputs if isinstance(output, Tensor))
         return result
+
+    def storages(self) -> set[int | None]:
+        return {storage_number(tensor) for tensor, _ in self._earlier.values()}
 
     def undo(self) -> list[Tensor]:
         for generator, state in reversed(self._generators):

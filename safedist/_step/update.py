@@ -133,7 +133,7 @@ class Updater:
             ledger, is_right = exchange(), True
             if ledger.has_news:
                 means, news = history.means, gather_objects("new terms", ([*weighting.totals], weighting.lacks_relay))
-                history.add_terms(key for keys, _ in news for key in keys)
+                history.take_terms({key for keys, _ in news for key in keys})
                 lacks_relay = any(lacks for _, lacks in news)
                 history.mixes_samples |= lacks_relay
                 # A new scalar had its right weight, and only lacked a slot in the ledger.

@@ -9,7 +9,7 @@ from safedist._data.parts import Part
 from safedist._runtime.communication import sum_in_place
 from safedist._state import RunState
 from safedist._step.pieces import is_cut, pieces
-from safedist._step.rehearsal import rehearsal
+from safedist._step.rehearsal import rehearsing
 from safedist._step.relay import Alone
 from safedist._step.terms import TermKey, Terms
 from safedist._step.window import Window
@@ -34,7 +34,7 @@ class Weighting:
         self.is_provisional = bool(self._means) and not self._is_single and len(history.terms) == 1
         self._factors: dict[TermKey, Tensor | float] = dict.fromkeys(self._means, 1 / history.expected_count)
         if self._means and not self._is_single and not self.is_provisional:
-            with rehearsal(state, window.batches, window.loss_fn):
+            with rehearsing(state, window):
                 counts = [self._count(piece) for piece in pieces(state, window, history.reading, with_gradients=False)]
             self._share_counts(torch.stack(counts).sum(0))
 
