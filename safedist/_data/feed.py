@@ -187,7 +187,7 @@ def _length_of(value: Any) -> int | None:
 
 def _as_tensor(indices: Any) -> torch.Tensor:
     # NumPy reads a long list several times as fast.
-    return indices if isinstance(indices, torch.Tensor) else torch.from_numpy(np.array(indices))
+    return (indices if isinstance(indices, torch.Tensor) else torch.from_numpy(np.array(indices))).long()
 
 
 def _source_for(name: str, loader: Any, place: Place, seed: int) -> IndexedParts | StreamParts | ReadyBatchParts:

@@ -129,12 +129,10 @@ class IndexedParts:
                 raise SafedistError(str(samples.failure))
             if not isinstance(samples, list) or len(samples) != len(rows):
                 return None
-            # A generator that no attribute leads to shows as a sample that is not the same twice.
-            few = order._replace(indices=order.indices[:_SAMPLES_LOADED_TWICE])
-            has_drawn = shared.has_drawn() or (
-                not loader._fetches_batches_only
-                and digest_of(loader.load(few)) != digest_of(samples[: len(few.indices)])
-            )
+            # A generator of its own shows as a sample that is not the same twice. One may be out of sight.
+            is_few = not (shared.has_drawn() or loader._fetches_batches_only)
+            again = loader.load(order._replace(indices=order.indices[: _SAMPLES_LOADED_TWICE if is_few else None]))
+            has_drawn = digest_of(again) != digest_of(samples[: len(again)])
         finally:
             # Those that are globals of the program are not copied.
             shared.restore()

@@ -15,7 +15,16 @@ from safedist._data.cutting import cut_out
 from safedist._data.feed import Feed
 from safedist._data.parts import Part, tensors_in
 from safedist._data.reloading import Reloaded, digest_of, joined
-from safedist._diagnosis.split_passes import CannotTellError, Cut, Pass, Trial, both_passes, summary_of, tensors_of
+from safedist._diagnosis.split_passes import (
+    OWN_BACKWARD,
+    CannotTellError,
+    Cut,
+    Pass,
+    Trial,
+    both_passes,
+    summary_of,
+    tensors_of,
+)
 from safedist._evaluation.model_state import first_ranks_buffers
 from safedist._runtime import world
 from safedist._runtime.activity import phase
@@ -261,6 +270,11 @@ def _differences(
             "pixels or nodes, return `Mean(total, count)`. If its samples meet, in a statistic, a normaliser, "
             "negatives or mixup, bring them together: `x = all_gather(x)` or `total = all_sum(total)`."
         )
+        if name == OWN_BACKWARD.name:
+            message = (
+                "the loss calls backward() itself, and the gradients that this leaves get no weight (relative "
+                f"difference {difference:.1e}). Return that value as a term, or take `torch.autograd.grad(value, x)`."
+            )
         yield Dependence("term", label, difference, message + _hint_at_batch_norm(parts))
     yield from _differing_tensors(state, parts, whole, tolerance)
 

@@ -27,6 +27,8 @@ from safedist._step.terms import Reading, TermKey
 from safedist._step.window import Window
 
 _PROBES = 256
+OWN_BACKWARD = TermKey("", "backward()", "sum")
+"""Stands for the gradients that a loss has left on the parameters by itself."""
 _MOST_BYTES_FOR_GRADIENTS = 2**29
 
 
@@ -149,8 +151,14 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
 
 
 def _measure(state: RunState, window: Window, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
+    held = state.optimizers.tensors(window.optimizer)
     for piece in pieces(state, window, trial.reading, with_gradients=trial.with_gradients):
+        take_gradients(parameters)
         with window.forward(piece, trial.reading) as terms:
+            if trial.with_gradients and piece.samples and any(parameter.grad is not None for parameter in held):
+                seen.trains.add(OWN_BACKWARD.name)
+                earlier = seen.terms.get(OWN_BACKWARD, (0.0, 0.0, 0))[2]
+                seen.terms[OWN_BACKWARD] = 0.0, 0.0, earlier + _probes(parameters, window.device)
             seen.mixes_samples |= current_tape().mixes_samples
             own = keys = {*terms, *terms.carried} if piece.samples else set()
             if piece.relay is None:

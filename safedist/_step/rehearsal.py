@@ -33,8 +33,9 @@ from safedist._parallel.strategy import put_gradients, take_gradients
 from safedist._runtime.activity import now, phase
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.holdings import Holdings, is_own_code, reachable, set_state, state_of
-from safedist._runtime.randomness import capture_streams, restore_streams
+from safedist._runtime.randomness import capture_streams, restore_streams, streams_preserved
 from safedist._state import RunState, Stateful
+from safedist._step.iterators import iterators_rewound
 from safedist._step.window import Window
 
 _LONGEST_CONTAINER = 100_000
@@ -42,17 +43,17 @@ _LONGEST_CONTAINER = 100_000
 
 @contextmanager
 def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None) -> Iterator["Traces"]:
-    program, streams, writes = _everything(state, batches, loss_fn), capture_streams(state.device), _Writes()
-    leaves = [tensor for tensor in program.tensors if tensor.is_leaf]
-    gradients, traces = take_gradients(leaves), Traces(program, writes)
-    writes.expect_unseen(program.inputs)
-    try:
-        with phase(now.phase, mode="rehearsal"), gradient_hooks_held(leaves), writes:
-            yield traces
-    finally:
-        traces.undo(state)
-        put_gradients(leaves, gradients)
-        restore_streams(streams, state.device)
+    with iterators_rewound(state.trainer), streams_preserved(state.device):
+        program, writes = _everything(state, batches, loss_fn), _Writes()
+        leaves = [tensor for tensor in program.tensors if tensor.is_leaf]
+        gradients, traces = take_gradients(leaves), Traces(program, writes)
+        writes.expect_unseen(program.inputs)
+        try:
+            with phase(now.phase, mode="rehearsal"), gradient_hooks_held(leaves), writes:
+                yield traces
+        finally:
+            traces.undo(state)
+            put_gradients(leaves, gradients)
 
 
 @contextmanager

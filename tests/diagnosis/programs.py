@@ -99,6 +99,10 @@ def outside_teacher(model, x, y):
     return F.mse_loss(model(x), TEACHER(y))
 
 
+def own_backward(model, x, y):
+    F.l1_loss(model(x), y).backward()
+
+
 def by_rank(model, x, y):
     return (1 + dist.get_rank()) * model(x).square().mean()
 
@@ -262,6 +266,11 @@ def own_draws(dataset, x, y, index):
     return x + dataset.generator.normal(), y, index
 
 
+def seeded_draws(dataset, x, y, index):
+    dataset.generator.bit_generator.state = np.random.default_rng(int(index)).bit_generator.state
+    return own_draws(dataset, x, y, index)
+
+
 def global_draws(dataset, x, y, index):
     return x + np.random.normal() * torch.rand(()), y, index
 
@@ -366,6 +375,7 @@ FAULTY = {
         )
     },
     "averaged_count": (with_term(averaged_count, samples=31), ["the term extra"]),
+    "backward in the loss": (with_term(own_backward), ["the loss calls backward() itself"]),
     "a late term": (Late, ["the term extra", "at step 6"]),
     "GradNorm": (GradNorm, ["the term extra"]),
     "functional batch norm": (with_term(functional_batch_norm), ["the term extra", "F.batch_norm"]),
@@ -400,6 +410,7 @@ SOUND = {
     "spectral norm": with_layer(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))),
     "a gathered queue": with_layer(GatheredQueue),
     "a momentum teacher": Momentum,
+    "a generator that each sample seeds": with_loader(loader_of(seeded_draws)),
     "global draws": with_loader(loader_of(global_draws)),
     "masks in collate_fn": with_loader(loader_of(lambda _, *sample: sample, masking)),
     "data past the batch": with_step(Program, PastTheBatch),

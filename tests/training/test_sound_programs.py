@@ -173,3 +173,26 @@ def test_a_value_among_the_terms_is_pointed_to_log(pools, tmp_path, how):
     assert_close(weights, Case(steps=2).expected())
     line = log_of(tmp_path)[-1]
     assert line["loss"] == pytest.approx(line["loss/error"] + line["loss/shown"])
+
+
+class SecondLoader(CaseTrainer):
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) + self.model(next(self.unlabelled)).square().mean()
+
+
+class SemiSupervised(Case):
+    def unlabelled(self):
+        return rows(2 * self.steps, seed=3).tensors[0].split(2)
+
+    def trainer(self):
+        trainer = super().trainer(SecondLoader)
+        trainer.unlabelled = iter(self.unlabelled())
+        return trainer
+
+    def plain_loss(self, model, batch, step):
+        return self.loss(model, batch, step) + model(self.unlabelled()[step]).square().mean()
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_rehearsal_takes_nothing_from_a_second_loader(pools, world_size):
+    assert assert_same(pools[world_size], SemiSupervised()) == []
