@@ -1,18 +1,23 @@
 """The examples of the README and the manual run, and the manual's links lead somewhere."""
 
+import copy
 import re
 import sys
+from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from safedist import TrainerConfig
+from safedist import SafeTrainer, TrainerConfig, all_gather
 from tests.cli.harness import SAFEDIST
 from tests.ranks import free_port
-from tests.training.cases import assert_close, layers, rows
+from tests.training.cases import assert_close, collected_warnings, layers, rows
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,10 +26,45 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def readmes_script(is_cured):
+    plain, trainer = python_blocks("README.md")
+    script = plain.partition("for epoch in")[0] + trainer
+    ((cure, fault),) = re.findall(r"Write `(.*?)` for `(.*?)`", (ROOT / "README.md").read_text())
+    return script.replace(fault, cure) if is_cured else script
+
+
+def run_script(script):
+    namespace = {"__name__": "__main__"}
+    with collected_warnings() as messages:
+        exec(script.replace("TrainerConfig(", "TrainerConfig(device='cpu', "), namespace)
+    return namespace, messages
+
+
+def outcome_of(script):
+    namespace, messages = run_script(script)
+    return namespace["model"].state_dict(), messages
+
+
+def test_the_readmes_script_gets_the_warning_that_is_shown(pools):
+    (shown,) = re.findall(r"SafedistWarning: (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (message,) = pools[2].run(outcome_of, readmes_script(is_cured=False).replace("max_epochs=5", "max_steps=1"))[0][1]
+    # The last digits depend on the processor.
+    assert re.sub(r"(\.\d{4})\d+", r"\1", message).split() == re.sub(r"(\.\d{4})\d+", r"\1", shown).split()
+
+
+def test_the_readmes_cure_gives_the_weights_of_its_plain_loop(pools):
+    # The trainer shuffles by its own seed.
+    scripts = python_blocks("README.md")[0], readmes_script(is_cured=True)
+    plain, cured = (script.replace("shuffle=True", "shuffle=False").replace(":800", ":150") for script in scripts)
+    state, messages = pools[2].run(outcome_of, cured)[0]
+    assert messages == []
+    assert_close(state, outcome_of(plain)[0], 1e-5)
+
+
 def test_the_readmes_script_trains_one_model_under_every_launcher(start, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    Path("train.py").write_text(python_blocks("README.md")[0])
+    Path("train.py").write_text(readmes_script(is_cured=True))
     launchers = [
         [sys.executable, "train.py"],
         [*SAFEDIST, "launch", "train.py", "--nproc", "2"],
@@ -68,6 +108,56 @@ def test_the_manuals_trainers_give_one_result(pools, name):
     assert_close(pools[3].run(train_example, name)[2], pools[1].run(train_example, name)[0])
 
 
+def work_around_training():
+    start = readmes_script(is_cured=True).partition("print(")[0].replace(":800", ":150")
+    start += "day, night, test_loader = loader, held_out, held_out"
+    names, messages = run_script("\n".join(["import copy", start, *python_blocks("docs/everyday.md")]))
+    expected = names["model"].eval()(names["points"][800:]).detach()
+    return (
+        {name: names[name] for name in ("scores", "history", "test_scores", "last_scores", "outputs")},
+        expected,
+        messages,
+    )
+
+
+def test_the_everyday_examples_do_what_the_page_says(pools):
+    results, logits, messages = pools[2].run(work_around_training)[0]
+    scores, history = results["scores"], results["history"]
+    assert messages == []
+    assert list(scores) == ["day/accuracy", "night/accuracy", "ema/day/accuracy", "ema/night/accuracy"]
+    assert (len(history), history[-1]) == (3, scores)
+    assert results["test_scores"]["ema/accuracy"] == max(own["ema/night/accuracy"] for own in history)
+    assert results["last_scores"] == {"accuracy": scores["night/accuracy"]}
+    torch.testing.assert_close(results["outputs"]["logits"], logits)
+
+
+def train_in_little_memory(name):
+    names = {
+        "torch": torch,
+        "F": F,
+        "SafeTrainer": SafeTrainer,
+        "TrainerConfig": TrainerConfig,
+        "all_gather": all_gather,
+    }
+    exec("\n".join(python_blocks("docs/memory.md")), names)
+    torch.manual_seed(0)
+    model = nn.Sequential(OrderedDict(blocks=nn.Sequential(nn.Linear(4, 4), nn.Tanh()))).double()
+    plain, loader = copy.deepcopy(model), DataLoader(rows(22), 11)
+    config = replace(names[name], device="cpu")
+    names["Contrastive"](model, torch.optim.SGD(model.parameters(), lr=0.1), loader, config).fit()
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    for x, y, _ in [*loader] * config.max_epochs:
+        optimizer.zero_grad()
+        F.cross_entropy(plain(x) @ plain(y).T, torch.arange(len(x))).backward()
+        optimizer.step()
+    return model.state_dict(), plain.state_dict()
+
+
+@pytest.mark.parametrize("name", ["in_pieces", "found_by_itself", "recomputed"])
+def test_the_memory_examples_equal_a_plain_loop(pools, name):
+    assert_close(*pools[2].run(train_in_little_memory, name)[1])
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -76,3 +166,10 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(
+        re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text().partition("## Documentation")[2])
+    )
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}

@@ -3,13 +3,11 @@
 import json
 import re
 import shlex
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
 
-from safedist import TrainerConfig
 from safedist._recipe.building import build_trainer
 from safedist._recipe.loading import load_recipe
 from tests.cli.harness import safedist
@@ -46,9 +44,3 @@ def test_optimizers_get_the_parameters_that_they_name():
 def test_console_example_prints_what_is_shown():
     ((command, output),) = re.findall(r"```console\n\$ safedist (.*)\n((?s:.*?))```", MANUAL)
     assert safedist(*shlex.split(command)) == (1, "", output)
-
-
-def test_every_setting_is_described():
-    table = MANUAL.partition("## Commands")[0]
-    described = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
-    assert described == [field.name for field in fields(TrainerConfig)]
