@@ -46,7 +46,7 @@ def cut_out(part: Part, rows: slice, has_fields_only: bool) -> Part:
     def cut_sequence(value: Any, name: str) -> Any:
         may_be_samples = len(value) == part.samples and not hasattr(value, "_fields")
         is_plain = not any(isinstance(item, Tensor | np.ndarray | Mapping | list | tuple) for item in value)
-        if may_be_samples and (is_plain or (name != "batch" and not has_fields_only)):
+        if may_be_samples and (is_plain or (not has_fields_only and (name != "batch" or _are_records(value)))):
             return value[rows]
         try:
             fields = [cut(item, f"{name}[{index}]") for index, item in enumerate(value)]
@@ -57,6 +57,14 @@ def cut_out(part: Part, rows: slice, has_fields_only: bool) -> Part:
         return type(value)(*fields) if hasattr(value, "_fields") else type(value)(fields)
 
     return part._replace(batch=cut(part.batch, "batch"), samples=rows.stop - rows.start, origin=None)
+
+
+def _are_records(items: Any) -> bool:
+    """As in `[(image, mask), ...]`. A field's members would all be of one kind."""
+    if not all(isinstance(item, list | tuple) for item in items):
+        return False
+    outlines = {tuple((type(member), getattr(member, "ndim", None)) for member in item) for item in items}
+    return len(outlines) == 1 and len(set(outlines.pop())) > 1
 
 
 def _refusal(fault: str, cure: str) -> SafedistError:

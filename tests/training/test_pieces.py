@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from safedist import Mean, all_gather, all_sum
 from tests.run_folder import log_of
@@ -206,6 +206,21 @@ class Records(Case):
 
 def test_a_dataclass_of_lists_and_mappings_is_cut(pools):
     assert_same(pools[2], Records(steps=4, micro_batch_size=3))
+
+
+class Unstacked(Case):
+    def loader(self):
+        return DataLoader(self.dataset(), self.batch_size, collate_fn=list)
+
+    def loss(self, model, batch, step):
+        return super().loss(model, default_collate(batch), step)
+
+    def plain_loss(self, model, batch, step):
+        return super().loss(model, batch, step)
+
+
+def test_a_list_of_as_many_samples_as_each_has_fields_is_cut_by_sample(pools):
+    assert_same(pools[1], Unstacked(steps=2, batch_size=3, micro_batch_size=1))
 
 
 class Nodes(Case):
