@@ -94,6 +94,9 @@ class Loop:
         progress.settle()
         if ends_epoch:
             self._call_hooks("epoch")
+            if self.hooks["epoch"]:
+                # After the last epoch no line of the log would carry them.
+                self._journal.write_pictures(progress.step)
         if should_save and not progress.is_finished(config):
             with state.optimizers.in_eval_mode():
                 self._drift.compare()

@@ -17,6 +17,7 @@ from PIL import Image
 from safedist._drafts import write_whole
 from safedist._reporting import charts, run_files
 from safedist._reporting.charts import Chart, Series, draw, number
+from safedist._reporting.pictures import PictureLog, name_in, spread
 from safedist._wording import printable
 
 _MOST_CHARTS = 12
@@ -24,6 +25,8 @@ _MOST_CURVES = 8
 _MOST_SCORES = 1000
 _SPEED = {"samples_per_second": "Samples per second", "data_wait": "Time waiting for data, %"}
 _MOST_PICTURES = 12
+_MOMENTS_OF_A_PICTURE = 4
+_SMALLEST_SIDE = 256
 _HALF_PAGE, _WHOLE_PAGE = (550, 550), (1100, 550)
 
 
@@ -47,6 +50,7 @@ def write_report(folder: Path) -> None:
         speed_charts=[draw(title, {title: series[name]}) for name, title in _SPEED.items() if name in series],
         skipped_chart=_skipped_chart(series.get("skipped")),
         gradients=run_files.read_gradients(folder / run_files.GRADIENTS),
+        logged_pictures=_logged_pictures(folder / run_files.PICTURES),
         pictures=thumbnails(folder / run_files.SAMPLES),
     )
     write_whole(folder / run_files.REPORT, page)
@@ -130,18 +134,32 @@ def thumbnails(folder: Path) -> list[Thumbnail]:
     # Beside JPEGs, the PNGs are maps of labels or depths, for programs to read.
     pictures = [path for path in files if path.suffix.lower() in (".jpg", ".jpeg")]
     pictures = pictures or [path for path in files if path.suffix.lower() == ".png"]
-    return list(islice(filter(None, (_thumbnail(path, folder) for path in pictures)), _MOST_PICTURES))
+    return list(
+        islice(filter(None, (_thumbnail(path, str(path.relative_to(folder))) for path in pictures)), _MOST_PICTURES)
+    )
 
 
-def _thumbnail(path: Path, folder: Path) -> Thumbnail | None:
+def _logged_pictures(folder: Path) -> dict[str, list[Thumbnail]]:
+    """A few moments of each name, the newest first. Of many names, those that were logged last."""
+    rows = {}
+    for history in sorted(PictureLog(folder).histories(), key=max, reverse=True)[:_MOST_PICTURES]:
+        steps = reversed(spread(list(history), _MOMENTS_OF_A_PICTURE))
+        if (name := name_in(history[max(history)])) is not None:
+            rows[name] = list(filter(None, (_thumbnail(history[step], f"step {step}", enlarge=True) for step in steps)))
+    return dict(sorted(rows.items()))
+
+
+def _thumbnail(path: Path, caption: str, *, enlarge: bool = False) -> Thumbnail | None:
     stream = io.BytesIO()
     try:
         with Image.open(path) as image:
             if image.mode.startswith(("I", "F")):
                 return None
             image.thumbnail(_WHOLE_PAGE if image.width > 2.5 * image.height else _HALF_PAGE)
-            image.convert("RGB").save(stream, "JPEG", quality=82)
+            factor = max(_SMALLEST_SIDE // max(image.size), 1) if enlarge else 1
+            size = factor * image.width, factor * image.height
+            image.convert("RGB").resize(size, Image.Resampling.NEAREST).save(stream, "JPEG", quality=82)
     except (OSError, ValueError, Image.DecompressionBombError):
         return None
     uri = f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
-    return Thumbnail(str(path.relative_to(folder)), uri, *image.size)
+    return Thumbnail(caption, uri, *size)

@@ -1,11 +1,14 @@
 """All that a run tells its user: progress, logs, trackers and the report. Only rank 0 has one."""
 
+import math
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safedist._reporting import run_files
+from safedist._reporting.pictures import PictureLog
 from safedist._reporting.report import write_report
 from safedist._reporting.terminal import Terminal
 from safedist._reporting.trackers import Trackers
@@ -13,6 +16,9 @@ from safedist._runtime import notices
 from safedist.config import TrainerConfig
 
 _MOST_WARNINGS = 200
+_SECONDS_BETWEEN_REPORTS = 10.0
+# Rewriting the report may take this share of the run's time, and so many seconds more.
+_SHARE_FOR_REPORTS, _SPARE_SECONDS = 0.01, 0.5
 
 
 class Reporter:
@@ -24,6 +30,9 @@ class Reporter:
         self._trackers = Trackers()
         self._warnings: list[str] = []
         self._has_failed_to_write = False
+        self._pictures = PictureLog(self._folder / run_files.PICTURES)
+        self._total_steps = total_steps
+        self._started, self._seconds_on_reports, self._report_due = time.monotonic(), 0.0, -math.inf
 
     def start(self, step: int) -> None:
         with self._writing(run_files.LOG):
@@ -31,6 +40,8 @@ class Reporter:
             if step == 0:
                 for name in (run_files.SCORES, run_files.WARNINGS, run_files.SPLIT_CHECK):
                     (self._folder / name).unlink(missing_ok=True)
+        with self._writing(run_files.PICTURES):
+            self._pictures.rewind(step)
         self._trackers.start(self._config, self._folder, step)
         self._terminal.start(step)
 
@@ -45,7 +56,26 @@ class Reporter:
         # A job that is killed never closes its reporter.
         self._save_warnings()
 
+    def add_pictures(self, step: int, pngs: Mapping[str, bytes]) -> None:
+        self._report_due = -math.inf
+        with self._writing(run_files.PICTURES):
+            for name, png in pngs.items():
+                self._pictures.add(step, name, png)
+        self._trackers.log_pictures(step, pngs)
+
+    def refresh_report(self, step: int) -> None:
+        """Every few seconds, and after new scores or pictures, as far as the time for it allows."""
+        started = time.monotonic()
+        allowed = _SPARE_SECONDS + _SHARE_FOR_REPORTS * (started - self._started)
+        # After the last step, closing writes it.
+        if started >= self._report_due and self._seconds_on_reports < allowed and step != self._total_steps:
+            with self._writing(run_files.REPORT):
+                write_report(self._folder)
+            self._seconds_on_reports += time.monotonic() - started
+            self._report_due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
     def evaluated(self, scores: Mapping[str, float]) -> None:
+        self._report_due = -math.inf
         with self._writing(run_files.SCORES) as path:
             run_files.write_json(path, run_files.strict(scores))
 

@@ -19,6 +19,7 @@ SPLIT_CHECK = "split_check.json"
 WARNINGS = "warnings.json"
 REPORT = "report.html"
 SAMPLES = "samples"
+PICTURES = "logged_pictures"
 _MOST_STEPS = 2**53
 
 

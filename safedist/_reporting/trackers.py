@@ -1,18 +1,21 @@
 """Experiment trackers, through accelerate's classes."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from accelerate import PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import LoggerType, patch_environment
+from PIL import Image
 
 from safedist._runtime import notices
 from safedist._runtime.randomness import streams_preserved
-from safedist._wording import suggestion
+from safedist._wording import printable, suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
@@ -68,12 +71,20 @@ class Trackers:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._call("log", dict(values), step=step)
 
+    def log_pictures(self, step: int, pngs: Mapping[str, bytes]) -> None:
+        """The other trackers each want pictures in a form of their own."""
+        if "tensorboard" in self._running:
+            batches = {printable(name): np.asarray(Image.open(io.BytesIO(png)))[None] for name, png in pngs.items()}
+            self._call("log_images", batches, step=step, dataformats="NHWC", only="tensorboard")
+
     def finish(self) -> None:
         self._call("finish")
         self._running.clear()
 
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> None:
+    def _call(self, method: str, *args: Any, only: str | None = None, **kwargs: Any) -> None:
         for name, tracker in list(self._running.items()):
+            if only not in (None, name):
+                continue
             with _lone_process_state(), streams_preserved():
                 try:
                     getattr(tracker, method)(*args, **kwargs)
