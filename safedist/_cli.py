@@ -48,6 +48,7 @@ Nproc = Annotated[
     int | None, typer.Option("--nproc", min=1, help="Processes on this machine. Default: one for each GPU, else 1.")
 ]
 Checkpoint = Annotated[str | None, typer.Option(metavar="best|PATH", help="Default: the last weights.")]
+Ema = Annotated[bool, typer.Option("--ema", help="Use the averaged weights of a run with run.ema_decay.")]
 
 
 def _spelling(flag: str) -> str:
@@ -168,10 +169,12 @@ def _inspecting(target: str, arguments: list[str], processes: int) -> Iterator[t
 
 
 @app.command("eval")
-def evaluate(run: Run, overrides: Overrides = None, nproc: Nproc = None, checkpoint: Checkpoint = None) -> None:
+def evaluate(
+    run: Run, overrides: Overrides = None, nproc: Nproc = None, checkpoint: Checkpoint = None, ema: Ema = False
+) -> None:
     """Score a run, and print the metrics as one line of JSON."""
     recipe = load_run(run, overrides or [])
-    launcher.launch(_job("evaluate", recipe, run, checkpoint), launcher.count_processes(nproc, _device(recipe)))
+    launcher.launch(_job("evaluate", recipe, run, checkpoint, ema), launcher.count_processes(nproc, _device(recipe)))
 
 
 @app.command()
@@ -180,8 +183,10 @@ def predict(
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files or folders, and any KEY=VALUE.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")],
     checkpoint: Checkpoint = None,
+    nproc: Annotated[int, typer.Option(min=1, help="Processes: one for each GPU, or for each core of a CPU.")] = 1,
+    ema: Ema = False,
 ) -> None:
-    """Apply a run's model to new files."""
+    """Apply a run's model to new files. The results are the same for any --nproc."""
     overrides = [text for text in inputs if OVERRIDE.fullmatch(text) and not os.path.exists(text)]
     recipe, paths = load_run(run, overrides), [Path(text) for text in inputs if text not in overrides]
     if not paths:
@@ -189,7 +194,10 @@ def predict(
     for path in paths:
         if not os.path.exists(path):
             raise SafedistError(f"there is no file or folder {path}.")
-    launcher.launch(_job("predict", recipe, run, checkpoint, paths, out))
+    # What one rank works out alone would round in another way with a share of the threads.
+    launcher.share_cores(1)
+    job = _job("predict", recipe, run, checkpoint, ema, paths, out)
+    launcher.launch(job, launcher.count_processes(nproc, _device(recipe)))
 
 
 @app.command()
@@ -198,6 +206,7 @@ def export(
     out: Annotated[Path, typer.Option(metavar="FILE.pt2|FILE.onnx", help="The file to write.")],
     overrides: Overrides = None,
     checkpoint: Checkpoint = None,
+    ema: Ema = False,
 ) -> None:
     """Write a run's model as a file that loads without safedist, and check it against the model."""
     if out.suffix not in (".pt2", ".onnx") or os.path.isdir(out):
@@ -206,7 +215,7 @@ def export(
         raise SafedistError(f"ONNX needs {listing(absent)}. Run: pip install 'safedist[onnx]'")
     recipe = load_run(run, overrides or [])
     recipe.values["run"] |= {"device": "cpu", "compile": False}
-    launcher.launch(_job("export", recipe, run, checkpoint, out))
+    launcher.launch(_job("export", recipe, run, checkpoint, ema, out))
 
 
 @app.command()

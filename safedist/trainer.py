@@ -83,7 +83,7 @@ class SafeTrainer:
         raise SafedistError(f"{type(self).__name__} has a val_loader, but no eval_step(self, batch). Override it.")
 
     def predict(self, inputs: list[Path], out: Path) -> None:
-        """What `safedist predict` calls, in eval mode and without gradients."""
+        """What `safedist predict` calls on one rank, in eval mode and without gradients."""
         raise SafedistError(f"{type(self).__name__} cannot predict. Override predict(self, inputs, out).")
 
     def train_step(self, batches: list[Any]) -> Any:
@@ -194,8 +194,8 @@ class SafeTrainer:
         """`fit` calls `function(scores)` after each of its evaluations, on every rank."""
         return self.__register("evaluation", function)
 
-    def log(self, name: str, value: float | Tensor) -> None:
-        """Records a number for the next line of the log, averaged over the ranks that gave one."""
+    def log(self, name: str, value: Any) -> None:
+        """Records a number for the next line of the log, averaged over the ranks that gave one, or a picture."""
         if now.mode != "rehearsal":
             self.__journal.log(name, value)
 
@@ -276,10 +276,10 @@ class SafeTrainer:
     def _load_run(self, run: Path, checkpoint: str | None, ema: bool = False) -> None:
         load_run(self.__state, run, checkpoint, ema)
 
-    def _predict_into(self, inputs: list[Path], out: Path) -> None:
+    def _predict_into(self, inputs: list[Path], out: Path, predict: Callable[..., None] | None = None) -> None:
         try:
             out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
         with eval_mode(nn.ModuleList(self.__state.modules.values())), torch.no_grad():
-            self.predict(inputs, out)
+            (predict or self.predict)(inputs, out)

@@ -69,6 +69,12 @@ def _usable_cores() -> int:
     return cores
 
 
+def share_cores(processes: int) -> None:
+    """Sets the threads of each process, unless the user or an earlier call has."""
+    if sys.platform == "linux":
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(_usable_cores() // processes, 1)))
+
+
 def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE, *, may_run_here: bool = True) -> None:
     """Returns if every rank has finished the job, and exits if not."""
     if may_run_here and processes == 1 and not cluster.has_other_machines and not cluster.may_restart:
@@ -76,7 +82,7 @@ def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE, *, may_
         return
     if sys.platform != "linux":
         raise SafedistError("several processes need Linux. Use --nproc 1.")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(_usable_cores() // processes, 1)))
+    share_cores(processes)
     # Else a set of names would have another order on each rank.
     os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
     if _QUIET:

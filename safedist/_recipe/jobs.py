@@ -5,14 +5,14 @@ import os
 import socket
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safedist import _export
 from safedist._launch import inspection
-from safedist._recipe import data_summary
+from safedist._recipe import data_summary, predicting
 from safedist._recipe.building import Builder, early_config
 from safedist._recipe.loading import Recipe
 from safedist._reporting.report import write_report
@@ -26,11 +26,14 @@ from safedist.trainer import SafeTrainer
 
 
 def _build(recipe: Recipe, *, lazy_data: bool = False) -> tuple[Any, Builder]:
-    # Every rank reads the same data, and would give the same warnings about it.
-    once = nullcontext() if now.rank == 0 else warnings.catch_warnings(action="ignore", category=SafedistWarning)
-    with once, _failure_shared(recipe):
+    with _warning_once(), _failure_shared(recipe):
         builder = Builder(recipe)
         return builder.trainer(lazy_data=lazy_data), builder
+
+
+def _warning_once() -> AbstractContextManager[Any]:
+    """Every rank reads the same data, and would give the same warnings about it."""
+    return nullcontext() if now.rank == 0 else warnings.catch_warnings(action="ignore", category=SafedistWarning)
 
 
 @contextmanager
@@ -76,32 +79,34 @@ def _predict_samples(trainer: Any, samples: Any) -> None:
         return
     folder = Path(trainer.config.output_dir)
     try:
-        trainer._predict_into([Path(path) for path in samples], folder / SAMPLES)
+        predicting.predict_alone(trainer, [Path(path) for path in samples], folder / SAMPLES)
         write_report(folder)
     except Exception as error:
         notices.warn(f"the run is saved, but its report has no sample predictions: {type(error).__name__}: {error}")
 
 
-def evaluate(recipe: Recipe, run: Path, checkpoint: str | None) -> None:
+def evaluate(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool) -> None:
     with inspection.stdout_reserved():
         trainer, builder = _build(recipe)
         data_summary.tell_changes(builder.data, run, resuming=False)
-        trainer._load_run(run, checkpoint)
+        trainer._load_run(run, checkpoint, ema)
         scores = trainer.evaluate()
     if trainer.rank == 0:
         print(json.dumps(strict(scores)), flush=True)
 
 
-def predict(recipe: Recipe, run: Path, checkpoint: str | None, inputs: list[Path], out: Path) -> None:
+def predict(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, inputs: list[Path], out: Path) -> None:
     trainer, _ = _build(recipe, lazy_data=True)
-    trainer._load_run(run, checkpoint)
-    trainer._predict_into(inputs, out)
-    notices.say(f"The predictions are in {out}")
+    trainer._load_run(run, checkpoint, ema)
+    with _warning_once():
+        predicting.predict(trainer, inputs, out)
+    if world.rank() == 0:
+        notices.say(f"The predictions are in {out}")
 
 
-def export(recipe: Recipe, run: Path, checkpoint: str | None, out: Path) -> None:
+def export(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, out: Path) -> None:
     trainer, _ = _build(recipe, lazy_data=True)
-    trainer._load_run(run, checkpoint)
+    trainer._load_run(run, checkpoint, ema)
     notices.say(_export.export(trainer, out))
 
 

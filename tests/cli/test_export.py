@@ -116,3 +116,14 @@ def test_out_that_cannot_be_written_is_named(monkeypatch):
     monkeypatch.setattr(_cli, "find_spec", lambda name: name != "onnxscript")
     with pytest.raises(SafedistError, match=r"ONNX needs onnxscript\. Run: pip install 'safedist\[onnx\]'"):
         _cli.app(["export", "run", "--out", "model.onnx"])
+
+
+def test_ema_exports_the_average():
+    with open("toy.py", "a") as code:
+        code.write("\n    def example_input(self):\n        return torch.rand(1, 4, dtype=torch.float64)\n")
+    assert safedist("launch", "toy.yaml", "run.max_steps=2", "run.ema_decay=0.75").status == 0
+    assert safedist("export", "run", "--out", "model.pt2", "--ema").status == 0
+    average, points = plain_model(1)[0], torch.randn(5, 4, dtype=torch.float64)
+    for own, later in zip(average.parameters(), plain_model(2)[0].parameters(), strict=True):
+        own.data = 0.75 * own.data + 0.25 * later.data
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(points), average(points))

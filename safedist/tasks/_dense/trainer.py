@@ -1,6 +1,6 @@
 """Evaluation and prediction, image by image, for a task that predicts a map."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,15 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from safedist import SafedistError, SafeTrainer
+from safedist import SafedistError
 from safedist.tasks._dense.transforms import Size, network_input
 from safedist.tasks._exporting import example_images
 from safedist.tasks._files import input_images, output_stems
 from safedist.tasks._images import read_rgb
+from safedist.tasks._predicting import Map, PredictingTrainer
 
 
-class MapTrainer(SafeTrainer, ABC):
+class MapTrainer(PredictingTrainer):
     def __init__(self, *args: Any, size: Size | None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._size = size
@@ -34,12 +35,16 @@ class MapTrainer(SafeTrainer, ABC):
             for metric in self.metrics.values():
                 metric.update(estimate, target[None])
 
-    def predict(self, inputs: list[Path], out: Path) -> None:
+    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
         paths = input_images(inputs)
-        for path, stem in zip(paths, output_stems(paths), strict=True):
-            image = read_rgb(path)
+        stems = output_stems(paths)
+
+        def write(number: int) -> None:
+            image = read_rgb(paths[number])
             pixels = network_input(image, self._size).to(self.device)
-            self._save(image, self._estimate(pixels[None], (image.height, image.width))[0].cpu(), out, stem)
+            self._save(image, self._estimate(pixels[None], (image.height, image.width))[0].cpu(), out, stems[number])
+
+        each(write, range(len(paths)))
 
     def example_input(self) -> Tensor:
         return example_images(self._size or self._size_of_first_image())

@@ -1,46 +1,46 @@
 """Writing detections as COCO results and as pictures."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from safedist.tasks._files import output_stems
 from safedist.tasks._palette import class_colour
 from safedist.tasks.detection.heads import Boxes
 from safedist.tasks.detection.records import Record
 
 
-def write_predictions(
-    images: Sequence[Path],
-    predictions: Iterable[tuple[Image.Image, Boxes]],
-    out: Path,
-    class_names: Sequence[str],
-    category_ids: Sequence[int],
-    draw_threshold: float,
-) -> None:
-    """Writes `STEM-boxes.jpg` for each image, and `detections.json` for all."""
-    results = []
-    for path, stem, (picture, found) in zip(images, output_stems(images), predictions, strict=True):
-        rows = list(zip(found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True))
-        results += [
-            {
-                # COCO's own images are named after their ids.
-                "image_id": int(stem) if stem.isdecimal() else stem,
-                "file_name": str(path),
-                "category_id": category_ids[label],
-                "category_name": class_names[label],
-                "bbox": [left, top, right - left, bottom - top],
-                "score": score,
-            }
-            for (left, top, right, bottom), label, score in rows
-        ]
-        # The surest are drawn last, on top.
-        confident = sorted((row for row in rows if row[2] >= draw_threshold), key=lambda row: row[2])
-        captioned = [(box, label, f"{class_names[label]} {score:.2f}") for box, label, score in confident]
-        _draw(picture, captioned).save(out / f"{stem}-boxes.jpg", quality=92)
+def coco_results(
+    path: Path, stem: str, found: Boxes, class_names: Sequence[str], category_ids: Sequence[int]
+) -> list[dict[str, Any]]:
+    return [
+        {
+            # COCO's own images are named after their ids.
+            "image_id": int(stem) if stem.isdecimal() else stem,
+            "file_name": str(path),
+            "category_id": category_ids[label],
+            "category_name": class_names[label],
+            "bbox": [left, top, right - left, bottom - top],
+            "score": score,
+        }
+        for (left, top, right, bottom), label, score in _rows(found)
+    ]
+
+
+def write_results(results: list[dict[str, Any]], out: Path) -> None:
     (out / "detections.json").write_text(json.dumps(results), encoding="utf-8")
+
+
+def draw_boxes(image: Image.Image, found: Boxes, class_names: Sequence[str], threshold: float) -> Image.Image:
+    # The surest are drawn last, on top.
+    confident = sorted((row for row in _rows(found) if row[2] >= threshold), key=lambda row: row[2])
+    return _draw(image, [(box, label, f"{class_names[label]} {score:.2f}") for box, label, score in confident])
+
+
+def _rows(found: Boxes) -> list[tuple[list[float], int, float]]:
+    return list(zip(found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True))
 
 
 def draw_labels(image: Image.Image, record: Record, class_names: Sequence[str]) -> Image.Image:

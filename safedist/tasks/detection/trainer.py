@@ -1,6 +1,6 @@
 """Training, scoring and running a detector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from safedist import SafedistError, SafeTrainer
+from safedist import SafedistError
 from safedist.tasks._exporting import example_images
-from safedist.tasks._files import input_images
+from safedist.tasks._files import input_images, output_stems
 from safedist.tasks._images import read_rgb
+from safedist.tasks._predicting import Map, PredictingTrainer
 from safedist.tasks.detection.canvas import Placement
 from safedist.tasks.detection.heads import Boxes, TwoStage
-from safedist.tasks.detection.predict import write_predictions
+from safedist.tasks.detection.predict import coco_results, draw_boxes, write_results
 
 
-class DetectionTrainer(SafeTrainer):
+class DetectionTrainer(PredictingTrainer):
     """`size` and the classes are repeated here so that `predict` works without the data set."""
 
     def __init__(
@@ -41,10 +42,10 @@ class DetectionTrainer(SafeTrainer):
     def eval_step(self, batch: dict[str, Any]) -> None:
         self.metrics["scores"].update(*self._to_score(self.model(batch["images"]), batch))
 
-    def predict(self, inputs: list[Path], out: Path) -> None:
-        images = input_images(inputs)
-        predictions = map(self._detect, images)
-        write_predictions(images, predictions, out, self.class_names, self.category_ids, self.draw_threshold)
+    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
+        results = self._write_boxes(input_images(inputs), lambda path, _: self._detect(path), out, each)
+        if is_first:
+            write_results(results, out)
 
     def example_input(self) -> Tensor:
         return example_images(self.size)
@@ -56,6 +57,22 @@ class DetectionTrainer(SafeTrainer):
     def unordered_outputs(self) -> tuple[str, ...]:
         """Faster R-CNN sorts its proposals by scores that may differ only by rounding."""
         return ("boxes", "scores") if isinstance(getattr(self.model, "detector", None), TwoStage) else ()
+
+    def _write_boxes(
+        self, images: list[Path], detect: Callable[[Path, str], tuple[Image.Image, Boxes]], out: Path, each: Map
+    ) -> list[dict[str, Any]]:
+        """Writes `STEM-boxes.jpg` for each image, and gives the results of all. `detect` gets a path and its stem."""
+        stems = output_stems(images)
+
+        def write(number: int) -> list[dict[str, Any]]:
+            path, stem = images[number], stems[number]
+            picture, found = detect(path, stem)
+            draw_boxes(picture, found, self.class_names, self.draw_threshold).save(
+                out / f"{stem}-boxes.jpg", quality=92
+            )
+            return coco_results(path, stem, found, self.class_names, self.category_ids)
+
+        return [result for results in each(write, range(len(images))) for result in results]
 
     def _detect(self, path: Path) -> tuple[Image.Image, Boxes]:
         image = read_rgb(path)

@@ -1,6 +1,5 @@
 """Training fusion and detection together, with their gradients balanced."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from safedist.tasks._exporting import example_images
-from safedist.tasks._files import input_images, output_stems
+from safedist.tasks._files import input_images
 from safedist.tasks._images import read_rgb
+from safedist.tasks._predicting import Map
 from safedist.tasks.detection.canvas import Placement
 from safedist.tasks.detection.heads import Boxes
-from safedist.tasks.detection.predict import write_predictions
+from safedist.tasks.detection.predict import write_results
 from safedist.tasks.detection.trainer import DetectionTrainer
 from safedist.tasks.fusion.balance import aligned_sum
 from safedist.tasks.fusion.losses import fusion_losses
@@ -58,25 +58,29 @@ class FusionTrainer(DetectionTrainer):
         sources = [brightness(original, fused[0].dtype) for original in batch["originals"]]
         self.metrics["scores"].update(*self._to_score(detections, batch), fused, sources)
 
-    def predict(self, inputs: list[Path], out: Path) -> None:
+    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
         pairs = find_pairs(input_images(inputs), ", ".join(map(str, inputs[:3])))
-        predictions = self._save_fused(pairs, out)
-        write_predictions(list(pairs), predictions, out, self.class_names, self.category_ids, self.draw_threshold)
+
+        def detect(path: Path, stem: str) -> tuple[Image.Image, Boxes]:
+            return self._save_fused(path, pairs[path], out / f"{stem}-fused.png")
+
+        results = self._write_boxes(list(pairs), detect, out, each)
+        if is_first:
+            write_results(results, out)
 
     def example_input(self) -> Tensor:
         return example_images(self.size, channels=4)
 
-    def _save_fused(self, pairs: dict[Path, Path], out: Path) -> Iterator[tuple[Image.Image, Boxes]]:
-        for (path, infrared), stem in zip(pairs.items(), output_stems(pairs), strict=True):
-            visible = read_rgb(path)
-            pair, placement = with_infrared(visible, infrared), Placement.fitted(visible, self.size)
-            images, original = placement.image(pair)[None].to(self.device), pil_to_tensor(pair).to(self.device)
-            (fused,), (found,) = self._fuse(images, [original], [placement])
-            # Infrared has no colour, so the visible image's goes with the fused luminance.
-            luminance = to_pil_image((255 * fused).round().to("cpu", torch.uint8))
-            picture = Image.merge("YCbCr", [luminance, *visible.convert("YCbCr").split()[1:]]).convert("RGB")
-            picture.save(out / f"{stem}-fused.png")
-            yield picture, placement.restore(found)
+    def _save_fused(self, path: Path, infrared: Path, file: Path) -> tuple[Image.Image, Boxes]:
+        visible = read_rgb(path)
+        pair, placement = with_infrared(visible, infrared), Placement.fitted(visible, self.size)
+        images, original = placement.image(pair)[None].to(self.device), pil_to_tensor(pair).to(self.device)
+        (fused,), (found,) = self._fuse(images, [original], [placement])
+        # Infrared has no colour, so the visible image's goes with the fused luminance.
+        luminance = to_pil_image((255 * fused).round().to("cpu", torch.uint8))
+        picture = Image.merge("YCbCr", [luminance, *visible.convert("YCbCr").split()[1:]]).convert("RGB")
+        picture.save(file)
+        return picture, placement.restore(found)
 
     def _fuse(
         self, images: Tensor, originals: list[Tensor], placements: list[Placement]

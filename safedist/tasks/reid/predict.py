@@ -1,7 +1,6 @@
 """Writing embeddings, and each input's nearest matches as a table and a picture."""
 
 import csv
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +14,25 @@ from safedist.tasks.reid.similarity import similarity_rows
 MATCHES = 10
 
 
+def gallery_of(val_set: Shots) -> list[Path]:
+    return [shot.path for shot in val_set.shots[val_set.num_queries :]]
+
+
 def write_matches(
-    inputs: list[Path], val_set: Shots | None, embed: Callable[[list[Path]], Tensor], size: tuple[int, int], out: Path
+    inputs: list[Path],
+    val_set: Shots | None,
+    embeddings: Tensor,
+    gallery_embeddings: Tensor,
+    size: tuple[int, int],
+    out: Path,
 ) -> None:
     """Searches the gallery of `val_set` for each input, or, without one, the other inputs."""
-    embeddings = embed(inputs)
     np.savez(out / "embeddings.npz", paths=[str(path) for path in inputs], embeddings=embeddings.cpu().numpy())
 
-    gallery = [shot.path for shot in val_set.shots[val_set.num_queries :]] if val_set else inputs
+    gallery = gallery_of(val_set) if val_set else inputs
     identities = {shot.path.resolve(): shot.identity for shot in val_set.shots} if val_set else {}
     places = {path.resolve(): place for place, path in enumerate(gallery)}
-    rows = similarity_rows(embeddings, [embed(gallery) if val_set else embeddings])
+    rows = similarity_rows(embeddings, [gallery_embeddings])
     with open(out / "matches.csv", "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         table = csv.writer(file)
         table.writerow(["query", "rank", "match", "similarity"])

@@ -10,20 +10,21 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from safedist import SafedistError, SafeTrainer
+from safedist import SafedistError
 from safedist.tasks._exporting import example_images, normalised
 from safedist.tasks._files import input_images
 from safedist.tasks._images import read_rgb
 from safedist.tasks._precision import at_least_float32
+from safedist.tasks._predicting import Map, PredictingTrainer
 from safedist.tasks._warnings import warn
 from safedist.tasks.reid.data import Share, Shots, image_transform
 from safedist.tasks.reid.losses import batch_hard_triplet
-from safedist.tasks.reid.predict import write_matches
+from safedist.tasks.reid.predict import gallery_of, write_matches
 
 _PREDICT_BATCH_SIZE = 64
 
 
-class ReidTrainer(SafeTrainer):
+class ReidTrainer(PredictingTrainer):
     """Trains a `ReidModel`.
 
     `size` is the height and width that `predict` scales images to. `triplet_margin=None` is the soft margin. The
@@ -65,8 +66,12 @@ class ReidTrainer(SafeTrainer):
         embedding = self.model(batch["image"]).embedding
         self.metrics["scores"].update(embedding, batch["identity"], batch["camera"], batch["is_query"])
 
-    def predict(self, inputs: list[Path], out: Path) -> None:
-        write_matches(input_images(inputs), self._val_set(), self._embed, self.size, out)
+    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
+        paths, val_set = input_images(inputs), self._val_set()
+        embeddings = self._embed(paths, each)
+        gallery_embeddings = self._embed(gallery_of(val_set), each) if val_set else embeddings
+        if is_first:
+            write_matches(paths, val_set, embeddings, gallery_embeddings, self.size, out)
 
     def example_input(self) -> Tensor:
         return example_images(self.size)
@@ -74,13 +79,16 @@ class ReidTrainer(SafeTrainer):
     def export_step(self, images: Tensor) -> dict[str, Tensor]:
         return {"embeddings": F.normalize(self.model(normalised(images)).embedding)}
 
-    def _embed(self, paths: list[Path]) -> Tensor:
+    def _embed(self, paths: list[Path], each: Map) -> Tensor:
         transform = image_transform(self.size)
-        embeddings = []
-        for start in range(0, len(paths), _PREDICT_BATCH_SIZE):
+
+        def embed(start: int) -> Tensor:
             images = [transform(read_rgb(path)) for path in paths[start : start + _PREDICT_BATCH_SIZE]]
-            embeddings.append(self.model(torch.stack(images).to(self.device)).embedding)
-        return F.normalize(at_least_float32(torch.cat(embeddings)))
+            return self.model(torch.stack(images).to(self.device)).embedding
+
+        # Ranks take whole batches, since an image's rounding depends on the size of its batch.
+        embeddings = torch.cat(each(embed, range(0, len(paths), _PREDICT_BATCH_SIZE)))
+        return F.normalize(at_least_float32(embeddings.to(self.device)))
 
     def _val_set(self) -> Shots | None:
         try:

@@ -1,0 +1,45 @@
+"""Which ranks call a trainer's `predict`, and how its files stay the same on any number of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safedist._runtime import notices, world
+
+_SHARED = "predict_on_all_ranks"
+
+
+def predict_alone(trainer: Any, inputs: list[Path], out: Path) -> None:
+    """The other ranks may have gone, so a `predict` that calls `collect` must not wait for them."""
+    with world.pretending_to_be_alone():
+        trainer._predict_into(inputs, out)
+
+
+def predict(trainer: Any, inputs: list[Path], out: Path) -> None:
+    if _shares_its_work(trainer):
+        with _one_thread():
+            trainer._predict_into(inputs, out, getattr(trainer, _SHARED))
+    elif world.rank() == 0:
+        if world.size() > 1:
+            notices.say(f"One process predicts. To share the work, give {type(trainer).__name__} a {_SHARED} method.")
+        predict_alone(trainer, inputs, out)
+
+
+def _shares_its_work(trainer: Any) -> bool:
+    """Not where a subclass has replaced `predict` alone: the inherited method would pass it by."""
+    owners = (vars(owner) for owner in (trainer, *type(trainer).__mro__))
+    return _SHARED in next(names for names in owners if "predict" in names or _SHARED in names)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Threads divide a sum between them, so its rounding follows their number."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
