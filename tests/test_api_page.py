@@ -47,8 +47,8 @@ def test_every_member_of_the_trainer_is_described_with_its_arguments():
     members = {as_called(name, value) if callable(value) else name for name, value in public.items()}
     members |= {name for name in SafeTrainer.__annotations__ if not name.startswith("_")}
     members |= set(inspect.signature(SafeTrainer).parameters)
-    for_export = {"example_input()", "export_step(*inputs)", "unordered_outputs()"}
-    assert set(entries_under("SafeTrainer")) == members | for_export
+    optional = {"example_input()", "export_step(*inputs)", "unordered_outputs()", "predict_on_all_ranks(inputs, out)"}
+    assert set(entries_under("SafeTrainer")) == members | optional
     assert f"`{as_called('SafeTrainer', SafeTrainer)}`" in PAGE
 
 
