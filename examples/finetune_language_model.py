@@ -11,30 +11,23 @@ import math
 from pathlib import Path
 
 import torch
-from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, get_linear_schedule_with_warmup
 
-from safedist import Mean, SafedistError, SafeTrainer, TrainerConfig
+from safedist import SafedistError, SafeTrainer, TrainerConfig
 
 PADDING = -100
 
 
 class LanguageModelTrainer(SafeTrainer):
-    def next_tokens(self, batch):
-        """The logits at each position, and the token that follows it."""
-        logits = self.model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-        return logits[:, :-1], batch["labels"][:, 1:]
-
     def compute_loss(self, batch):
-        logits, targets = self.next_tokens(batch)
-        total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="sum")
-        # The model's own loss is a mean over this rank's tokens, and ranks hold different numbers of them.
-        return Mean(total, (targets != PADDING).sum())
+        # A mean over this rank's tokens. safedist weighs it by their number, which differs from rank to rank.
+        return self.model(**batch).loss
 
     def eval_step(self, batch):
-        self.metrics["perplexity"].update(*self.next_tokens(batch))
+        logits = self.model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        self.metrics["perplexity"].update(logits[:, :-1], batch["labels"][:, 1:])
 
 
 def read_passages(path, tokenizer, max_tokens):
@@ -65,6 +58,8 @@ def parse_arguments(argv):
     parser.add_argument("--accumulation-steps", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=128, help="the longest passage")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    parser.add_argument("--split-check", choices=["warn", "error", "off"], default="warn")
     arguments = parser.parse_args(argv)
     if arguments.max_tokens < 2:
         parser.error("--max-tokens must be at least 2")
@@ -89,6 +84,8 @@ def main(argv=None):
         max_epochs=arguments.epochs,
         accumulation_steps=arguments.accumulation_steps,
         max_grad_norm=1.0,
+        precision=arguments.precision,
+        split_check=arguments.split_check,
         output_dir=arguments.out,
     )
     steps = config.max_epochs * math.ceil(len(train_loader) / config.accumulation_steps)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ transformers = pytest.importorskip("transformers")
 
 from examples import finetune_language_model as example  # noqa: E402
 from safedist import SafedistError  # noqa: E402
+from tests.training.cases import collected_warnings  # noqa: E402
 
 WORDS = ["<end>", *["the", "a", "ship", "sails", "sinks", "north", "south", "slowly", "and", "then"]]
 EPOCHS, LR = 4, 0.01
@@ -36,7 +38,9 @@ def model_folder(tmp_path_factory):
 def run_example(argv):
     torch.set_default_dtype(torch.float64)
     try:
-        return example.main(argv)
+        # transformers calls .float() on the logits, which would round float64 ones.
+        with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
+            return example.main(argv)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -77,6 +81,22 @@ def test_two_ranks_match_a_plain_loop(pools, model_folder, tmp_path, batch_size,
     assert (
         scores[0] == scores[1] == pytest.approx({"perplexity": math.exp(loss_per_token(expected, lines[27:]).item())})
     )
+
+
+def warnings_of(argv):
+    with collected_warnings() as messages:
+        example.main(argv)
+    return messages
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_split_check_is_silent(pools, model_folder, tmp_path, precision):
+    draw = random.Random(0)
+    lines = [" ".join(draw.choices(WORDS[1:], k=draw.randint(1, 20))) for _ in range(16)]
+    (tmp_path / "text.txt").write_text("\n".join(lines))
+    options = {"model": model_folder, "out": tmp_path / "run", "epochs": 1, "precision": precision}
+    argv = [str(tmp_path / "text.txt"), "--split-check=error", *(f"--{k}={v}" for k, v in options.items())]
+    assert pools[2].run(warnings_of, argv) == [[], []]
 
 
 def test_every_token_of_a_long_line_is_predicted_once(model_folder, tmp_path):
