@@ -9,11 +9,15 @@ from tests.commands import command, succeed
 from tests.run_folder import log_of, saved_steps
 from tests.tasks.tiny_recipes import RECIPES, task_of, write_data
 
-EVERY_RUN = ["data.workers=0", "run.device=cpu", "run.max_steps=4", "run.log_every=1"]
+EVERY_RUN = ["data.workers=0", "run.device=cpu", "run.max_steps=4", "run.log_every=1", "run.split_check=error"]
 # A feature is a list of overrides, and the recipes that meet it. To add one, add a line.
 FEATURES = {
     "as-shipped": ([], RECIPES),
-    "bf16": (["run.precision=bf16"], ["demo"]),
+    "bf16": (["run.precision=bf16"], ["demo", "depth/small", "detection/small"]),
+    "ema_decay": (["run.ema_decay=0.5"], ["depth/small"]),
+    "recompute": (["run.recompute=[BasicBlock]"], ["demo"]),
+    "max_time": (["run.max_time=1h"], ["demo"]),
+    "micro_batch_size": (["run.micro_batch_size=1", "run.batch_norm=local"], ["depth/small"]),
 }
 TABLE = [(recipe, feature) for feature, (_, recipes) in FEATURES.items() for recipe in recipes]
 # The others move to one rank, which costs a third.
@@ -30,6 +34,20 @@ def weights(run):
     return {path.name: path.read_bytes() for path in run.glob("*.safetensors")}
 
 
+def predictions(ranks, run, inputs, out, *more):
+    succeed(ranks, "predict", run, inputs, "--out", out, *more)
+    return {path.name: path.read_bytes() for path in out.iterdir()}
+
+
+def check_the_average(ranks, run, scores, inputs):
+    """`--ema` must act as the file of averaged weights does, when it is given as the weights."""
+    averaged = {key.removeprefix("ema/"): score for key, score in scores.items() if key.startswith("ema/")}
+    assert json.loads(succeed(ranks, "eval", run, "--ema")) == pytest.approx(averaged, rel=1e-4)
+    choices = {"last": [], "ema": ["--ema"], "file": ["--checkpoint", run / "model_ema.safetensors"]}
+    last, ema, file = (predictions(ranks, run, inputs, run / name, *more) for name, more in choices.items())
+    assert last != ema == file
+
+
 # One test for a row, so that its two runs are made once, also where several processes share the tests.
 @pytest.mark.parametrize(("recipe", "feature"), TABLE)
 def test_a_stopped_run_resumes_to_the_same_bytes_and_on_other_ranks(command_pools, tmp_path, recipe, feature):
@@ -38,7 +56,10 @@ def test_a_stopped_run_resumes_to_the_same_bytes_and_on_other_ranks(command_pool
     launch = ["launch", recipe, f"data.root={data}", *write_data(recipe, data), *EVERY_RUN, *FEATURES[feature][0]]
 
     scores = succeed(two, *launch, f"run.output_dir={unbroken}")
-    assert command(two, *launch, f"run.output_dir={stopped}", stop_after=1).status == 143
+    if feature == "max_time":
+        succeed(two, *launch, f"run.output_dir={stopped}", "run.max_time=0.001")
+    else:
+        assert command(two, *launch, f"run.output_dir={stopped}", stop_after=1).status == 143
     (stop,) = saved_steps(stopped)
     assert 0 < stop < 3
     assert [line["epoch"] for line in log_of(unbroken) if "loss" in line] == [0, 0, 0, 1]
@@ -58,3 +79,14 @@ def test_a_stopped_run_resumes_to_the_same_bytes_and_on_other_ranks(command_pool
     task = task_of(recipe)
     succeed(command_pools[1], "predict", moved, data / task.inputs, "--out", tmp_path / "out")
     assert (tmp_path / "out" / task.prediction).is_file(), list((tmp_path / "out").iterdir())
+
+    if feature == "as-shipped" and recipe.endswith("/small"):
+        folder = data / task.many_inputs
+        alone = predictions(command_pools[1], moved, folder, tmp_path / "alone")
+        assert predictions(command_pools[3], moved, folder, tmp_path / "shared") == alone
+        assert len(alone) > 3
+    if feature == "ema_decay":
+        check_the_average(two, stopped, json.loads(scores), data / task.inputs)
+    if feature == "recompute":
+        succeed(two, *launch, "run.recompute=[]", f"run.output_dir={tmp_path / 'plain'}")
+        assert weights(tmp_path / "plain") == weights(unbroken)

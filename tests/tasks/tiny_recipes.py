@@ -40,6 +40,8 @@ class Task(NamedTuple):
     """Something in that set to predict."""
     prediction: str
     """A file that predicting it writes."""
+    many_inputs: str = "rgb"
+    """A folder in that set with several things to predict."""
 
 
 _BACKBONE = ["model.backbone=test_resnet", "model.pretrained=false"]
@@ -51,6 +53,7 @@ _TASKS = {
         [*_BACKBONE, "data.size=[32,32]", "data.batch_size=4", "data.images_per_identity=2"],
         "query/0001_c1s1_000000_00.png",
         "0001_c1s1_000000_00-matches.jpg",
+        ".",
     ),
     "depth": Task(
         lambda root: _write_maps(root, [0, 700, 2500, 4000], np.uint16),
@@ -64,8 +67,8 @@ _TASKS = {
         "rgb/val0.png",
         "val0-labels.png",
     ),
-    "detection": Task(_write_boxes, _BOXES, "images/val/b1.png", "b1-boxes.jpg"),
-    "fusion": Task(_write_pairs, _BOXES, "val", "b1-fused.png"),
+    "detection": Task(_write_boxes, _BOXES, "images/val/b1.png", "b1-boxes.jpg", "images"),
+    "fusion": Task(_write_pairs, _BOXES, "val", "b1-fused.png", "train"),
 }
 _TASKS["demo"] = _TASKS["reid"]
 _TASKS["segmentation/bisenetv2"] = _TASKS["segmentation"]._replace(settings=_MAPS)

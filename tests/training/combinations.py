@@ -6,15 +6,25 @@ Any other is an attribute of `Combination`, used where the model, the loss, the 
 
 import random
 import signal
+import time
 from collections import defaultdict
+from functools import partial
 from itertools import chain
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
+from schedulefree import SGDScheduleFree
 from torch import nn
+from torch.nn import functional as F
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, default_collate
+from torchmetrics import MeanSquaredError
 
 from safedist import Mean, all_gather
-from tests.training.cases import Case, layers
+from safedist._runtime import signals
+from tests.ranks import own_rank
+from tests.training.cases import Case, CaseTrainer, layers, rows
 from tests.training.loaders import Stream
 
 EITHER = [False, True]
@@ -38,20 +48,38 @@ FEATURES = {
     "idle_steps": lambda chance: chance.sample(range(6), chance.randint(0, 4)),
     "scalar": EITHER,
     "meeting": EITHER,
+    "labels": EITHER,
     # The update.
-    "algorithm": ["SGD", "AdamW"],
+    "algorithm": ["SGD", "AdamW"] * 2 + ["closure", "schedule-free"],
     "kernel": ["plain", "foreach", "fused"],
     "precision": ["fp32", "fp32", "fp32", "fp32", "bf16", "fp16"],
     "clipped": EITHER,
+    # The memory. Under "auto", rank 0 has room for two samples.
+    "micro_batch_size": [None, None, None, None, 1, 2, "auto"],
+    "recompute": [(), (), "body"],
+    # Around the training. The hooks move a tracked teacher, and keep a tracked count of their calls.
+    "ema_decay": [None, 0.7],
+    "hooks": EITHER,
+    "validation": EITHER,
+    "collecting": EITHER,
     # The stop.
     "stop_at": range(1, 5),
-    "stop_by": ["max_steps", "stop", "signal"],
+    "stop_by": ["max_steps", "stop", "signal", "max_time"],
     "resume_on": [None, None, None, None, 1, 2, 3, 4],
+    "resume_in_pieces": ["as before"] * 4 + [None, 3, 3],
 }
 # Where the first holds, the second is forced.
 LIMITS = [
     # These two span one batch, where the plain loop's batch is the whole window.
     (lambda drawn: drawn["accumulation"] > 1, {"norm": False, "meeting": False}),
+    # Batch norm would span one piece.
+    (lambda drawn: drawn["norm"], {"micro_batch_size": None, "resume_in_pieces": "as before"}),
+    # A run that resumes with whole parts must have begun in pieces.
+    (lambda drawn: drawn["resume_in_pieces"] is None and not drawn["micro_batch_size"], {"micro_batch_size": 2}),
+    # Beside all_gather, cross-entropy may cover the whole batch already, and so is taken for a plain mean.
+    (lambda drawn: drawn["meeting"], {"labels": False}),
+    # An optimizer with a closure cannot skip a step.
+    (lambda drawn: drawn["algorithm"] == "closure" and drawn["precision"] == "fp16", {"precision": "bf16"}),
     # Workers are forked for each epoch, so short epochs would take most of the test's time.
     (lambda drawn: drawn["loading"] == "workers", {"samples": 19, "batch_size": 3}),
     # Each rank with the simulated device takes seconds to start.
@@ -74,6 +102,40 @@ def draw(seed):
     return drawn
 
 
+class TwoStepSGD(torch.optim.SGD):
+    def step(self, closure):
+        for _ in range(2):
+            super().step(closure)
+
+
+class Teacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(4, 4))
+        self.register_buffer("steps", torch.zeros(()))
+        self.register_buffer("epochs", torch.zeros(()))
+
+    def follow(self, model):
+        self.weight.lerp_(model.head.weight.detach(), 0.2)
+        self.steps += 1
+
+    def count_epoch(self):
+        self.epochs += 1
+
+
+def outputs(model, batch):
+    return model.head(model.body(batch[0].to(model.head.weight.dtype)))
+
+
+def prefixed(prefix, tensors):
+    return {prefix + name: value for name, value in tensors.items()}
+
+
+class Scoring(CaseTrainer):
+    def eval_step(self, batch):
+        self.metrics["error"].update(outputs(self.model, batch), batch[1])
+
+
 class Combination(Case):
     """Its weights are float64, except under half precision."""
 
@@ -81,13 +143,17 @@ class Combination(Case):
     norm, tied, channels_last, idle_head, dropout = False, False, False, False, 0.0
     routed, threshold, idle_steps, scalar, meeting = (), 0.0, (), True, False
     algorithm, kernel, clipped = "SGD", "plain", False
-    stop_at, stop_by, resume_on, stopping = 1, "max_steps", None, False
+    labels, hooks, validation, collecting = False, False, False, False
+    stop_at, stop_by, resume_on, resume_in_pieces, stopping = 1, "max_steps", None, "as before", False
 
     def __init__(self, **features):
         super().__init__(**features)
         self.half = HALF.get(self.settings.get("precision"))
         self.settings["max_grad_norm"] = 0.3 * GAIN if self.clipped else None
-        self.seen = defaultdict(set)
+        self.settings["max_time"] = "1h" if self.stop_by == "max_time" else None
+        self.seen, self.scores, self.seconds_skipped = defaultdict(set), {}, 0
+        self.teacher = Teacher().to(torch.float32 if self.half else torch.float64)
+        self.held_out = {"day": rows(5, seed=1), "night": rows(2, seed=2)}
         # The fixture that gives the ranks.
         self.pools = "simulated_pools" if self.settings.get("device") == "sim" else "pools"
 
@@ -110,7 +176,10 @@ class Combination(Case):
         if self.algorithm == "AdamW":
             # With the usual eps, Adam blows a gradient that is mere rounding up to a whole step.
             return torch.optim.AdamW(model.parameters(), lr=0.02, eps=0.1 * GAIN, weight_decay=0.1, **kernel)
-        sgd = torch.optim.SGD(model.parameters(), lr=0.05 / GAIN, momentum=0.9, weight_decay=0.01 * GAIN, **kernel)
+        rates = {"lr": 0.05 / GAIN, "momentum": 0.9, "weight_decay": 0.01 * GAIN}
+        if self.algorithm == "schedule-free":
+            return SGDScheduleFree(model.parameters(), **rates, foreach=self.kernel != "plain")
+        sgd = (TwoStepSGD if self.algorithm == "closure" else torch.optim.SGD)(model.parameters(), **rates, **kernel)
         if self.kernel == "fused":
             # Also in a plain loop, fused SGD fails where one parameter gets its first gradient later than another.
             sgd.state.update({weight: {"momentum_buffer": torch.zeros_like(weight)} for weight in model.parameters()})
@@ -120,16 +189,27 @@ class Combination(Case):
         """The scalar terms, and the elements of the masked one."""
         dtype = model.head.weight.dtype
         x, y, index = batch[0].to(dtype), batch[1].to(dtype), batch[2]
+        if self.hooks:
+            y = y + (x[:, None] * self.teacher.weight).sum(2)
         hidden = model.body(x)
         routed = torch.isin(index, index.new_tensor(self.routed))
         if routed.any():
             hidden = torch.where(routed[:, None], model.expert(hidden), hidden)
         scalars = {"all": GAIN * (model.head(hidden) - y).square().mean()} if self.scalar else {}
+        if self.labels:
+            logits = GAIN * model.head(hidden).to(dtype)
+            scalars["labels"] = F.cross_entropy(logits, batch[1].argmax(1), logits.new_tensor([1, 2, 0.5, 4]))
         if self.meeting:
             scalars["meeting"] = GAIN * gather(hidden).to(dtype).logsumexp(0).mean()
         if step in self.idle_steps:
             return scalars, None
         return scalars, GAIN * (model.auxiliary(hidden) - y).square()[y > self.threshold]
+
+    def together(self, model, average, results):
+        """Half precision rounds outputs by more than it moves the weights, so there they are left out."""
+        tensors = model.state_dict() | prefixed("teacher.", self.teacher.state_dict()) | ({} if self.half else results)
+        tensors |= prefixed("average.", average.state_dict() if average else {})
+        return {name: value.cpu() for name, value in tensors.items()}
 
     def batches(self):
         """The numbers of the samples in each batch of an epoch, unless they are shuffled."""
@@ -152,6 +232,8 @@ class Combination(Case):
 
     def loss(self, model, batch, step):
         self.seen[step] |= set(batch[2].tolist())
+        if self.settings.get("micro_batch_size") == "auto" and own_rank() == 0 and len(batch[2]) > 2:
+            raise torch.OutOfMemoryError("out of memory")
         if self.stopping and step + 1 == self.stop_at:
             self.ask_to_stop()
         scalars, errors = self.terms(model, batch, step, all_gather)
@@ -160,8 +242,20 @@ class Combination(Case):
     def trainer(self):
         if self.stopping and self.stop_by == "max_steps":
             self.steps = self.stop_at
-        self.running = super().trainer()
-        return self.running
+        loaders = {name: DataLoader(dataset, 3) for name, dataset in self.held_out.items()}
+        scoring = {"val_loader": loaders, "metrics": {"error": MeanSquaredError().set_dtype(torch.float64)}}
+        trainer = self.running = super().trainer(Scoring, **(scoring if self.validation else {}))
+        trainer.after_evaluation(self.scores.update)
+        if self.hooks:
+            trainer.track(teacher=self.teacher)
+            trainer.after_step(lambda: self.teacher.follow(trainer.model))
+            trainer.after_epoch(self.teacher.count_epoch)
+        return trainer
+
+    def own_clock(self):
+        """In this context `ask_to_stop` can let the time run out."""
+        clock = SimpleNamespace(monotonic=lambda: time.monotonic() + self.seconds_skipped)
+        return mock.patch.object(signals, "time", clock)
 
     def ask_to_stop(self):
         if self.running.rank == self.running.world_size - 1:
@@ -169,10 +263,16 @@ class Combination(Case):
                 self.running.stop()
             elif self.stop_by == "signal":
                 signal.raise_signal(signal.SIGTERM)
+            elif self.stop_by == "max_time":
+                self.seconds_skipped = 3600
 
     def outcome(self, trainer):
         """The tensors that must equal those of `expected`, and survive a stop."""
-        return {name: value.cpu() for name, value in trainer.model.state_dict().items()}
+        results = {name: torch.tensor(score, dtype=torch.float64) for name, score in self.scores.items()}
+        if self.collecting:
+            loader = DataLoader(self.held_out["day"], 3, shuffle=True)
+            results["collected"] = trainer.collect(lambda batch: outputs(trainer.model, batch), loader)
+        return self.together(trainer.model, getattr(trainer, "ema_model", None), results)
 
     # In plain PyTorch.
 
@@ -200,17 +300,47 @@ class Combination(Case):
         model, dataset = self.build_model(), self.dataset()
         optimizer = self.optimizer(model)
         scheduler, scaler = self.scheduler(optimizer), torch.amp.GradScaler("cpu", enabled=self.half == torch.float16)
-        for step, window in enumerate(self.windows(seen)):
+        decay, steps_per_epoch = self.settings.get("ema_decay"), -(-len(self.batches()) // self.accumulation)
+        average = decay and AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
+
+        def differentiate(step, window):
             optimizer.zero_grad()
             with torch.autocast("cpu", self.half, enabled=bool(self.half)):
                 loss = self.plain_loss(model, default_collate([dataset[number] for number in window]), step)
-            if loss is None:
-                continue
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
             if self.clipped:
                 nn.utils.clip_grad_norm_(model.parameters(), self.settings["max_grad_norm"])
-            scaler.step(optimizer)
-            scaler.update()
-            scheduler.step()
-        return model.state_dict()
+
+        if self.algorithm == "schedule-free":
+            optimizer.train()
+        for step, window in enumerate(self.windows(seen)):
+            if not (self.scalar or self.labels or self.meeting) and step in self.idle_steps:
+                # With no term there is no update, but batch norm has seen the batch.
+                with torch.autocast("cpu", self.half, enabled=bool(self.half)):
+                    self.plain_loss(model, default_collate([dataset[number] for number in window]), step)
+            else:
+                if self.algorithm == "closure":
+                    optimizer.step(partial(differentiate, step, window))
+                else:
+                    differentiate(step, window)
+                    scaler.step(optimizer)
+                    scaler.update()
+                scheduler.step()
+                if average:
+                    average.update_parameters(model)
+            if self.hooks:
+                self.teacher.follow(model)
+                self.teacher.epochs += (step + 1) % steps_per_epoch == 0
+        if self.algorithm == "schedule-free":
+            optimizer.eval()
+        average = average and average.module
+        return self.together(model, average, self.plain_results(model, average))
+
+    @torch.no_grad()
+    def plain_results(self, model, average):
+        results = {"collected": outputs(model.eval(), self.held_out["day"].tensors)} if self.collecting else {}
+        for prefix, own in {"": model, "ema/": average}.items():
+            for name, dataset in self.held_out.items() if own and self.validation else ():
+                results[f"{prefix}{name}/error"] = F.mse_loss(outputs(own.eval(), dataset.tensors), dataset.tensors[1])
+        return results

@@ -21,7 +21,7 @@ class Ending(NamedTuple):
 
 def run(features):
     case = Combination(**features)
-    with collected_warnings():
+    with collected_warnings(), case.own_clock():
         trainer = case.trainer()
         try:
             trainer.fit("auto")
@@ -64,7 +64,9 @@ def test_a_combination_equals_the_plain_loop_and_survives_a_stop(request, tmp_pa
     # Each rank draws its own masks, which one process cannot repeat.
     if not case.dropout:
         expected = case.expected([ending.seen for ending in unbroken])
-        for ending in unbroken + (train("moved", case.resume_on) if case.resume_on else []):
+        pieces = {} if case.resume_in_pieces == "as before" else {"micro_batch_size": case.resume_in_pieces}
+        moved = train("moved", case.resume_on or case.world_size, **pieces) if case.resume_on or pieces else []
+        for ending in unbroken + moved:
             assert_close(ending.tensors, expected, tolerance(case, expected))
 
 
