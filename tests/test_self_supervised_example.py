@@ -1,6 +1,7 @@
-"""The self-supervised example against a plain loop."""
+"""The self-supervised example against a plain loop, and against itself in less memory."""
 
 import copy
+import gc
 from unittest import mock
 
 import numpy as np
@@ -11,9 +12,11 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from examples import self_supervised as example
+from tests.ranks import own_rank
 from tests.training.cases import assert_close, collected_warnings
 
 IMAGES, EPOCHS, WIDTH = 23, 3, 4
+ROOM = 11_600_000  # Bytes: enough for a few samples at once, and not for a rank's eleven.
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +83,26 @@ def test_three_ranks_in_pieces_match_a_plain_loop(pools, tmp_path):
 def test_the_split_check_is_silent(pools, images, tmp_path, precision):
     options = f"--precision={precision}", "--batch-size=11", "--epochs=1"
     assert pools[2].run(run_example, images, tmp_path, *options, dtype=torch.float32)[0][1] == []
+
+
+def run_in_memory(images, out, room, limited, *more):
+    """Also gives the most bytes that the run took."""
+    from tests.simulated.device import memory
+
+    gc.collect()
+    before = memory.peak = memory.live
+    memory.limit = before + room if own_rank() in limited else None
+    try:
+        return *run_example(images, out, "--epochs=2", "--size=64", "--width=16", *more), memory.peak - before
+    finally:
+        memory.limit = None
+
+
+def test_auto_ends_on_the_plain_runs_weights_where_one_rank_lacks_memory(simulated_pools, images, tmp_path):
+    ranks = simulated_pools[2]
+    expected, _, needed = ranks.run(run_in_memory, images, tmp_path / "plain", 0, [], "--split-check=off")[1]
+    assert needed > ROOM
+    results = ranks.run(run_in_memory, images, tmp_path / "limited", ROOM, [1], "--micro-batch-size=auto")
+    for weights, _, _ in results:
+        assert_close(weights, expected)
+    assert "rank 1 ran out of memory" in results[0][1][0]
