@@ -22,6 +22,7 @@ from safedist._parallel.strategy import Reducer, Strategy, put_gradients, take_g
 from safedist._parallel.tape import Backward
 from safedist._runtime.activity import now
 from safedist._runtime.communication import copy_from_first_rank, finish, require_agreement, start_sum
+from safedist._runtime.shared_memory import LEAST_BYTES, SharedMemory, shared_memory
 from safedist._wording import listing
 from safedist.errors import SafedistError
 
@@ -70,13 +71,15 @@ class BucketReducer(Reducer):
     def __init__(self, parameters: list[nn.Parameter], find_unused_parameters: bool) -> None:
         super().__init__(parameters)
         self._find_unused_parameters, self._gradients_are_kept = find_unused_parameters, False
+        is_large = parameters[0].is_cpu and sum(parameter.nbytes for parameter in parameters) >= LEAST_BYTES
+        self._shared = shared_memory() if is_large else None
         self._build()
 
     @torch.enable_grad()
     def _build(self) -> None:
         # The old DDP goes first, with its buckets and its hooks.
         self.ddp: Any = None
-        self._buckets = _Buckets()
+        self._buckets = _Buckets(self._shared)
         self._bucket_users: list[int] = []
         self._accumulators, self._strides = self._wiring()
         self._storages = [weakref.ref(parameter.untyped_storage()) for parameter in self.parameters]
@@ -158,8 +161,7 @@ class BucketReducer(Reducer):
         return [id(parameter) in self._buckets.idle for parameter in self.parameters]
 
     def wait(self) -> list[Tensor]:
-        while self._buckets.sums:
-            finish(self._buckets.sums.pop(0))
+        self._buckets.wait()
         self._buckets.is_in_use = False
         self._bucket_users = [users_of_storage(bucket) for bucket in self._buckets.ready]
         return list(self._buckets.ready)
@@ -196,7 +198,8 @@ class _Reach(torch.autograd.Function):
 class _Buckets:
     """The hook's state. It must not refer to DDP, which would then never be freed."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: SharedMemory | None) -> None:
+        self._shared = shared
         self.reset()
 
     def reset(self) -> None:
@@ -204,9 +207,22 @@ class _Buckets:
         self.idle: set[int] = set()
         self.ready: list[Tensor] = []
         self.sums: list[Any] = []
+        self._large: list[Tensor] = []
+        self._sent = 0
 
     def send(self) -> None:
-        self.sums += [start_sum(bucket, "gradients") for bucket in self.ready[len(self.sums) :]]
+        for bucket in self.ready[self._sent :]:
+            if self._shared and bucket.nbytes >= LEAST_BYTES:
+                self._large.append(bucket)
+            else:
+                self.sums.append(start_sum(bucket, "gradients"))
+        self._sent = len(self.ready)
+
+    def wait(self) -> None:
+        while self._shared and self._large:
+            self._shared.sum_in_place(self._large.pop(0))
+        while self.sums:
+            finish(self.sums.pop(0))
 
 
 def _bucket_is_ready(buckets: _Buckets, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

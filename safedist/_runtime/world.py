@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, Literal
@@ -150,6 +150,14 @@ def own_group(purpose: Purpose, device: torch.device) -> dist.ProcessGroup:
         with new_threads_wait_their_turn() if backend == "gloo" else nullcontext():
             groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
     return groups[purpose, device.type]
+
+
+def once(name: str, make: Callable[[], Any]) -> Any:
+    """Something that the ranks make together, and keep for as long as their groups."""
+    groups = _current().groups
+    if name not in groups:
+        groups[name] = make()
+    return groups[name]
 
 
 def users_group(ranks: tuple[int, ...]) -> dist.ProcessGroup:

@@ -226,6 +226,11 @@ class Attending(nn.Module):
         return self.recurrent(self.block(x.view(-1, 2, 2)))[0].flatten(1)
 
 
+def exported_batch_norm():
+    example, free = (torch.randn(5, 4).double(),), ({0: torch.export.Dim("batch", min=2)},)
+    return torch.export.export(nn.BatchNorm1d(4).double(), example, dynamic_shapes=free).module()
+
+
 class IdleSpectralNorm(Program):
     """Every rank takes the branch in the first batch, and only the first rank in the second."""
 
@@ -381,6 +386,7 @@ FAULTY = {
     "functional batch norm": (with_term(functional_batch_norm), ["the term extra", "F.batch_norm"]),
     "a teacher outside": (with_term(outside_teacher), ["the term extra", "outside the model"]),
     "TorchScript": (with_layer(lambda: torch.jit.script(nn.BatchNorm1d(4))), ["the term main", "1.running_var"]),
+    "an exported module": (with_layer(exported_batch_norm), ["the term main", "exported module"]),
     "a codebook": (with_layer(Codebook), ["the buffer 1.codes"]),
     "a queue": (with_layer(Queue), ["the buffer 1.keys"]),
     "an observer": (with_layer(Observed), ["the buffer 1.largest"]),

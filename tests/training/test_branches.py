@@ -164,3 +164,16 @@ class CheckpointedTwice(Case):
 def test_one_block_checkpointed_twice(ranks, reentrant, with_norm, since):
     case = CheckpointedTwice(reentrant=reentrant, with_norm=with_norm, since=since, samples=23, steps=6)
     assert assert_same(ranks, case) == []
+
+
+class Large(Case):
+    """Its gradients fill several buckets, which the ranks do not divide evenly."""
+
+    steps = 3
+
+    def model(self):
+        return nn.Sequential(nn.Linear(4, 1301), nn.Tanh(), nn.Linear(1301, 1297), nn.Tanh(), nn.Linear(1297, 4))
+
+
+def test_large_gradients_are_summed_exactly(ranks):
+    assert assert_same(ranks, Large()) == []

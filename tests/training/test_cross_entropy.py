@@ -87,3 +87,31 @@ def test_a_hugging_face_loss_on_padded_text(pools, world_size, accumulation):
     case = LanguageModel(accumulation=accumulation, split_check="error")
     # The library computes its loss in float32.
     assert_close(pools[world_size].run(fit, case)[-1][0], case.expected(), 1e-7)
+
+
+@pytest.mark.parametrize("settings", [{"recompute": "GPT2Block"}, {"micro_batch_size": 2}], ids=str)
+def test_a_hugging_face_model_in_less_memory(pools, settings):
+    case = LanguageModel(split_check="error", **settings)
+    assert_close(pools[2].run(fit, case)[-1][0], case.expected(), 1e-7)
+
+
+class WithLoss(nn.Linear):
+    def forward(self, x, labels):
+        return F.cross_entropy(super().forward(x), labels, ignore_index=1)
+
+
+class Compiled(Case):
+    steps, samples, batch_size = 2, 24, 12
+
+    def build_model(self):
+        model = WithLoss(4, 4).double()
+        model.compile(backend="aot_eager")
+        return model
+
+    def loss(self, model, batch, step):
+        return model(batch[0], batch[1].argmax(1))
+
+
+def test_a_cross_entropy_that_a_compiled_graph_hides_is_named(pools):
+    (warning,) = pools[2].run(fit, Compiled())[0][1]
+    assert "the term loss is" in warning

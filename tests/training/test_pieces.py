@@ -79,6 +79,23 @@ def test_terms_of_every_kind(pools, world_size, case):
     assert assert_same(pools[world_size], case) == []
 
 
+class RareTerm(Case):
+    steps = 5
+
+    def loss(self, model, batch, step):
+        output, chosen = model(batch[0]), batch[2] == 9
+        rare = Mean(output[chosen].square().sum(), 1) if chosen.any() else None
+        return {"all": all_gather(output).logsumexp(0).mean(), "rare": rare}
+
+    def plain_loss(self, model, batch, step):
+        output = model(batch[0])
+        return output.logsumexp(0).mean() + output[batch[2] == 9].square().sum()
+
+
+def test_a_term_that_one_piece_has(pools):
+    assert assert_same(pools[2], RareTerm(micro_batch_size=2)) == []
+
+
 class Queued(Case):
     """A momentum teacher, a queue of gathered keys and spectral norm all move once in a step, inside the loss."""
 

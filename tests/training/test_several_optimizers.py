@@ -54,6 +54,18 @@ def test_a_gan_equals_the_plain_loop(ranks):
         assert messages == []
 
 
+def fit_gan_in_pieces(size):
+    model, optimizers, schedulers = gan_parts()
+    model.critic[1].eval()
+    config = TrainerConfig(max_steps=4, device="cpu", micro_batch_size=size, split_check="error")
+    Gan(model, optimizers, Case(samples=21).loader(), config, scheduler=schedulers).fit()
+    return model.state_dict()
+
+
+def test_a_gan_in_pieces_equals_the_whole(pools):
+    assert_close(pools[2].run(fit_gan_in_pieces, 2)[1], pools[1].run(fit_gan_in_pieces, None)[0])
+
+
 def updates_under_fp16():
     class TwoScales(SafeTrainer):
         def train_step(self, batches):
