@@ -52,6 +52,21 @@ class Inventory:
 HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
+@contextmanager
+def forwards_replaced(forwards: dict[nn.Module, Any]) -> Iterator[None]:
+    """Outside this context the modules are as the user made them, and can be copied, saved and exported."""
+    own = [vars(module).get("forward") for module in forwards]
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, previous in zip(forwards, own, strict=True):
+            del vars(module)["forward"]
+            if previous:
+                vars(module)["forward"] = previous
+
+
 def buffer_table(module: nn.Module) -> Any:
     """The owner that an `Inventory` lists with each of the module's buffers."""
     return module._buffers

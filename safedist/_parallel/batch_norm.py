@@ -1,7 +1,7 @@
 """Giving the user's batch-norm modules the statistics of the global batch, without replacing them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from safedist._compat import Inventory
+from safedist._compat import Inventory, forwards_replaced
 from safedist._parallel.normalisation import Layer, global_batch_norm
 from safedist._runtime import world
 from safedist._runtime.activity import now
@@ -21,9 +21,7 @@ class GlobalBatchNorm:
         self._model = model
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
 
-    @contextmanager
-    def installed(self, inventory: Inventory) -> Iterator[None]:
-        """Outside this context the modules are as the user made them, and can be copied, saved and exported."""
+    def installed(self, inventory: Inventory) -> AbstractContextManager[None]:
         modules = inventory.batch_norms
         if modules != list(self._forwards):
             names = {module: name for name, module in self._model.named_modules()}
@@ -35,16 +33,7 @@ class GlobalBatchNorm:
                 module: partial(_forward, module, module.forward, Layer(f"batch norm {names[module]}", width))
                 for module in modules
             }
-        own = [vars(module).get("forward") for module in modules]
-        for module, forward in self._forwards.items():
-            vars(module)["forward"] = forward
-        try:
-            yield
-        finally:
-            for module, previous in zip(modules, own, strict=True):
-                del vars(module)["forward"]
-                if previous:
-                    vars(module)["forward"] = previous
+        return forwards_replaced(self._forwards)
 
 
 def _forward(module: Any, forward: Callable[..., Any], layer: Layer, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,8 @@
 """Recomputing the activations of some modules in backward, with no change to their code."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from safedist._compat import Inventory, copy_all
+from safedist._compat import Inventory, copy_all, forwards_replaced
 from safedist._runtime.holdings import Holdings, reachable
 from safedist._wording import listing
 from safedist.errors import SafedistError
@@ -20,7 +20,7 @@ from safedist.errors import SafedistError
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
-def matching_modules(model: nn.Module, patterns: Sequence[str], setting: str) -> dict[str, nn.Module]:
+def matching_modules(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
     """The outermost modules whose name, or whose class's name, a pattern matches. A list stands for its members."""
     modules, chosen = dict(model.named_modules()), set()
     for pattern in patterns:
@@ -33,7 +33,7 @@ def matching_modules(model: nn.Module, patterns: Sequence[str], setting: str) ->
             names = listing((name for name in modules if name and name.count(".") < 2), most=24)
             kinds = listing(dict.fromkeys(type(module).__name__ for module in modules.values()), most=24)
             raise SafedistError(
-                f"{setting}: no module matches {pattern!r}.\nThe names include {names}; a pattern may hold *.\n"
+                f"recompute: no module matches {pattern!r}.\nThe names include {names}; a pattern may hold *.\n"
                 f"The classes are {kinds}."
             )
         chosen |= found
@@ -47,24 +47,13 @@ def matching_modules(model: nn.Module, patterns: Sequence[str], setting: str) ->
             outermost[name] = module
     if scripted := [name for name, module in outermost.items() if isinstance(module, torch.jit.ScriptModule)]:
         raise SafedistError(
-            f"{setting} cannot reach into TorchScript, as in {listing(scripted)}. Name a module around it."
+            f"recompute cannot reach into TorchScript, as in {listing(scripted)}. Name a module around it."
         )
     return outermost
 
 
-@contextmanager
-def recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Outside this context the modules are as the user made them."""
-    own = [vars(module).get("forward") for module in modules]
-    for module in modules:
-        vars(module)["forward"] = partial(_checkpointed, module, module.forward)
-    try:
-        yield
-    finally:
-        for module, previous in zip(modules, own, strict=True):
-            del vars(module)["forward"]
-            if previous:
-                vars(module)["forward"] = previous
+def recomputing(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    return forwards_replaced({module: partial(_checkpointed, module, module.forward) for module in modules})
 
 
 @torch.compiler.disable

@@ -50,7 +50,7 @@ class Stepper:
     def __init__(self, state: RunState) -> None:
         self.current: Step | None = None
         self._state = state
-        self._recomputed = list(matching_modules(state.model, state.config.recompute, "recompute").values())
+        self._recomputed = list(matching_modules(state.model, state.config.recompute).values())
 
     @contextmanager
     def stepping(
