@@ -31,7 +31,7 @@ _UNIT = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:e
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig:
-    """How long and how to train. docs/configuration.md explains each field."""
+    """How long and how to train. docs/api.md explains each field."""
 
     max_steps: int | None = None
     max_epochs: int | None = None

@@ -21,42 +21,49 @@ def piece_rows(samples: int, most: int | None) -> list[slice]:
 
 def cut_out(part: Part, rows: slice, has_fields_only: bool) -> Part:
     """`has_fields_only` says that no list holds a tensor for each sample, as after the default collate function."""
+    batch = _Cutter(part.samples, rows, has_fields_only).cut(part.batch, "batch")
+    return part._replace(batch=batch, samples=rows.stop - rows.start, origin=None)
 
-    def cut(value: Any, name: str) -> Any:
+
+@dataclasses.dataclass
+class _Cutter:
+    samples: int
+    rows: slice
+    has_fields_only: bool
+
+    def cut(self, value: Any, name: str) -> Any:
         if isinstance(value, Tensor | np.ndarray):
             if getattr(value, "grad_fn", None):
                 raise _refusal(f"{name} comes from a graph that train_step has built", "Compute it inside the loss")
-            if value.ndim and len(value) != part.samples:
-                fault = f"{name} has {len(value)} rows, and this rank's part has {part.samples} samples"
+            if value.ndim and len(value) != self.samples:
+                fault = f"{name} has {len(value)} rows, and this rank's part has {self.samples} samples"
                 raise _refusal(fault, "Give each tensor one row for each sample, and keep ragged data in a list")
-            return value[rows] if value.ndim else value
+            return value[self.rows] if value.ndim else value
         if isinstance(value, Mapping):
-            return with_items(value, {key: cut(item, f"{name}[{key!r}]") for key, item in value.items()})
+            return with_items(value, {key: self.cut(item, f"{name}[{key!r}]") for key, item in value.items()})
         if isinstance(value, list | tuple):
-            return cut_sequence(value, name)
+            return self._cut_sequence(value, name)
         if dataclasses.is_dataclass(value) or type(value).__name__ == "SimpleNamespace":
             piece = copy.copy(value)
             for field in vars(value) if hasattr(value, "__dict__") else value.__slots__:
-                object.__setattr__(piece, field, cut(getattr(value, field), f"{name}.{field}"))
+                object.__setattr__(piece, field, self.cut(getattr(value, field), f"{name}.{field}"))
             return piece
         if not isinstance(value, str | bytes | int | float | None) and hasattr(value, "__dict__"):
             raise _refusal(f"{name} is a {type(value).__name__}", "Give tensors, in lists, mappings or dataclasses")
         return value
 
-    def cut_sequence(value: Any, name: str) -> Any:
-        may_be_samples = len(value) == part.samples and not hasattr(value, "_fields")
+    def _cut_sequence(self, value: Any, name: str) -> Any:
+        may_be_samples = len(value) == self.samples and not hasattr(value, "_fields")
         is_plain = not any(isinstance(item, Tensor | np.ndarray | Mapping | list | tuple) for item in value)
-        if may_be_samples and (is_plain or (not has_fields_only and (name != "batch" or _are_records(value)))):
-            return value[rows]
+        if may_be_samples and (is_plain or (not self.has_fields_only and (name != "batch" or _are_records(value)))):
+            return value[self.rows]
         try:
-            fields = [cut(item, f"{name}[{index}]") for index, item in enumerate(value)]
+            fields = [self.cut(item, f"{name}[{index}]") for index, item in enumerate(value)]
         except SafedistError:
             if not may_be_samples:
                 raise
-            return value[rows]
+            return value[self.rows]
         return type(value)(*fields) if hasattr(value, "_fields") else type(value)(fields)
-
-    return part._replace(batch=cut(part.batch, "batch"), samples=rows.stop - rows.start, origin=None)
 
 
 def _are_records(items: Any) -> bool:

@@ -139,7 +139,8 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
             own = replace(
                 window, loss_fn=loss_fn, parts=[part], precision=precision, inventory=Inventory(*state.modules.values())
             )
-            _measure(state, own, parameters, trial, seen)
+            for piece in pieces(state, own, trial.reading, with_gradients=trial.with_gradients):
+                _measure(state, own, piece, parameters, trial, seen)
         seen.tensors = {name: summary_of(own) for name, own in traces.changed(tensors_of(state)).items()}
         seen.collectives, seen.bytes_made = steady.collectives, steady.bytes_made
         seen.has_local_batch_norm = steady.has_local_batch_norm
@@ -150,37 +151,38 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
     return seen
 
 
-def _measure(state: RunState, window: Window, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
+def _measure(
+    state: RunState, window: Window, piece: Part, parameters: list[nn.Parameter], trial: Trial, seen: Pass
+) -> None:
     held = state.optimizers.tensors(window.optimizer)
-    for piece in pieces(state, window, trial.reading, with_gradients=trial.with_gradients):
-        take_gradients(parameters)
-        with window.forward(piece, trial.reading) as terms:
-            if trial.with_gradients and piece.samples and any(parameter.grad is not None for parameter in held):
-                seen.trains.add(OWN_BACKWARD.name)
-                earlier = seen.terms.get(OWN_BACKWARD, (0.0, 0.0, 0))[2]
-                seen.terms[OWN_BACKWARD] = 0.0, 0.0, earlier + _probes(parameters, window.device)
-            seen.mixes_samples |= current_tape().mixes_samples
-            own = keys = {*terms, *terms.carried} if piece.samples else set()
-            if piece.relay is None:
-                keys = {key for keys in gather_objects("the split check's terms", own) for key in keys}
-            for key in sorted(keys):
-                term = terms.get(key) if key in own else None
-                share = piece.samples / piece.total if key.is_by_share else 1
-                total = None if term is None else term.total * share
-                roots = [root for root in (total, terms.carried.get(key)) if root is not None]
-                gradient = torch.zeros(())
-                if trial.with_gradients:
-                    take_gradients(parameters)
-                    Backward(roots).run(retain_graph=True)
-                    gradient = _probes(parameters, window.device)
-                if piece.samples:
-                    # Without gradients, a piece's results are constants.
-                    is_relayed = piece.relay is not None and bool(piece.relay.seen)
-                    seen.trains |= {key.name} if is_relayed or any(root.requires_grad for root in roots) else set()
-                    count = 0.0 if term is None or term.count is None else float(term.count)
-                    before = seen.terms.get(key, (0.0, 0.0, 0))
-                    value = 0.0 if total is None else float(total.detach())
-                    seen.terms[key] = before[0] + value, before[1] + count, before[2] + gradient
+    take_gradients(parameters)
+    with window.forward(piece, trial.reading) as terms:
+        if trial.with_gradients and piece.samples and any(parameter.grad is not None for parameter in held):
+            seen.trains.add(OWN_BACKWARD.name)
+            earlier = seen.terms.get(OWN_BACKWARD, (0.0, 0.0, 0))[2]
+            seen.terms[OWN_BACKWARD] = 0.0, 0.0, earlier + _probes(parameters, window.device)
+        seen.mixes_samples |= current_tape().mixes_samples
+        own = keys = {*terms, *terms.carried} if piece.samples else set()
+        if piece.relay is None:
+            keys = {key for keys in gather_objects("the split check's terms", own) for key in keys}
+        for key in sorted(keys):
+            term = terms.get(key) if key in own else None
+            share = piece.samples / piece.total if key.is_by_share else 1
+            total = None if term is None else term.total * share
+            roots = [root for root in (total, terms.carried.get(key)) if root is not None]
+            gradient = torch.zeros(())
+            if trial.with_gradients:
+                take_gradients(parameters)
+                Backward(roots).run(retain_graph=True)
+                gradient = _probes(parameters, window.device)
+            if piece.samples:
+                # Without gradients, a piece's results are constants.
+                is_relayed = piece.relay is not None and bool(piece.relay.seen)
+                seen.trains |= {key.name} if is_relayed or any(root.requires_grad for root in roots) else set()
+                count = 0.0 if term is None or term.count is None else float(term.count)
+                before = seen.terms.get(key, (0.0, 0.0, 0))
+                value = 0.0 if total is None else float(total.detach())
+                seen.terms[key] = before[0] + value, before[1] + count, before[2] + gradient
 
 
 def _unsteady_marks() -> tuple[int, int]:

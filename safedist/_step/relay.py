@@ -116,6 +116,7 @@ class _Answers(Alone):
             for key in {key for call in self._calls for key in call.gradients}:
                 if (carried := self.carried(key)) is not None:
                     terms.carried[key] = carried
+            self.inputs.clear()
 
 
 def relays_for(
@@ -189,6 +190,9 @@ class _Found:
                 raise
             # It may come from a result that is stale, and then it will not come again.
             self.problem = self.problem or error
+        finally:
+            # They hold the piece's graph, with all its activations.
+            answers.inputs.clear()
 
     def _differentiate(self, key: TermKey, values: list[Tensor | None], leaves: dict[int, Tensor]) -> None:
         if roots := [value for value in values if value is not None and value.requires_grad]:

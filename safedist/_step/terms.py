@@ -1,6 +1,6 @@
 """What a loss function returns, as a flat list of named terms."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -61,21 +61,22 @@ class Terms(dict[TermKey, Term]):
 
 def flatten_terms(losses: Any, device: torch.device, reading: Reading) -> Terms:
     terms = Terms()
-
-    def visit(path: tuple[str, ...], value: Any) -> None:
-        if isinstance(value, Mapping):
-            for key, inner in value.items():
-                visit((*path, str(key)), inner)
-        elif value is not None:
-            path = path or ("loss",)
-            name = "/".join(path)
-            if any(name == other.name for other in terms):
-                raise SafedistError(f"two loss terms are named {name}. Rename one.")
-            kind, term = _read(name, value, device, reading)
-            terms[TermKey(path[0], name, kind)] = term
-
-    visit((), losses)
+    for path, value in _leaves((), losses):
+        name = "/".join(path)
+        if any(name == other.name for other in terms):
+            raise SafedistError(f"two loss terms are named {name}. Rename one.")
+        kind, term = _read(name, value, device, reading)
+        terms[TermKey(path[0], name, kind)] = term
     return terms
+
+
+# Not a closure: one that calls itself is a cycle, and would keep the graph alive until the next garbage collection.
+def _leaves(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _leaves((*path, str(key)), inner)
+    elif value is not None:
+        yield path or ("loss",), value
 
 
 def _read(name: str, value: Any, device: torch.device, reading: Reading) -> tuple[Any, Term]:

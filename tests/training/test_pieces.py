@@ -1,6 +1,8 @@
 """`micro_batch_size` and `recompute` change the memory that a step needs, and never its result."""
 
 import copy
+import gc
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -369,3 +371,34 @@ def calls_of_a_block(**settings):
 
 def test_a_recomputed_block_runs_twice_and_is_left_as_it_was(pools):
     assert pools[1].run(calls_of_a_block, recompute="blocks") == [(2, False)]
+
+
+class Counted(Formula):
+    """Notes the most samples whose activations were alive at once."""
+
+    most = 0
+
+    def loss(self, model, batch, step):
+        def note(module, inputs, output):
+            self.alive.append((weakref.ref(output.untyped_storage()), len(output)))
+            self.most = max(self.most, sum(rows for storage, rows in self.alive if storage() is not None))
+
+        with model[1].register_forward_hook(note):
+            return super().loss(model, batch, step)
+
+
+def most_samples_alive(name):
+    case = Counted(name=name, steps=2, batch_size=16, samples=16, micro_batch_size=2)
+    case.alive = []
+    gc.disable()
+    try:
+        case.trainer().fit()
+    finally:
+        gc.enable()
+    return case.most
+
+
+@pytest.mark.parametrize("name", ["scalar", "labels", "local anchors"])
+def test_no_pass_keeps_the_activations_of_an_earlier_piece(pools, name):
+    """Not in the dry run or the split check either, and with no help from the garbage collector."""
+    assert pools[1].run(most_samples_alive, name) == [2]
