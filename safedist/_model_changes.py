@@ -59,7 +59,7 @@ class ModelChanges:
                 set_state(getattr(module, name), value)
             elif type(value) is list and type(getattr(module, name)) is list:
                 getattr(module, name)[:] = value
-            elif kind == "buffer" and is_lazy(getattr(module, name, None)):
+            elif kind == "buffer" and hasattr(module, name) and is_lazy(getattr(module, name)):
                 # The weights give it its shape.
                 continue
             elif kind in ("buffer", "tensor") and _is_like(getattr(module, name, None), value):
