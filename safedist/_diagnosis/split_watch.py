@@ -44,9 +44,14 @@ class SplitWatch:
 
     def _is_on(self, window: Window) -> bool:
         state = self._state
+        if state.config.split_check == "off" or not (world.size() > 1 or is_cut(state, window)):
+            return False
         # Local batch norm in pieces is a difference that the user has chosen, and it would hide any other.
         is_hidden = state.piece_size.samples and any(module.training for module in window.inventory.batch_norms)
-        return state.config.split_check != "off" and (world.size() > 1 or is_cut(state, window)) and not is_hidden
+        if is_hidden and self._is_new("hidden"):
+            doubt = "whether the loss depends on the split, since each piece has batch-norm statistics of its own"
+            self._report([Verdict([], [doubt], set(), set())], with_doubts=True)
+        return not is_hidden
 
     def before_update(self, window: Window, val_feeds: Iterable[Feed]) -> None:
         """At the start, now and then, and when a batch is first cut in a new way."""

@@ -1,7 +1,6 @@
-"""Giving back what a rehearsal has read from the trainer's own iterators, such as that of a second loader."""
+"""Giving back what a pass has read from the trainer's own iterators, such as that of a second loader."""
 
 import io
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,37 +20,42 @@ def iterators_rewound(trainer: Any) -> Iterator[None]:
     stand_ins = {
         name: value if isinstance(value, _Rewindable) else _Rewindable(value) for name, value in sources.items()
     }
-    for stand_in in stand_ins.values():
-        stand_in.read.append([])
     attributes.update(stand_ins)
+    bookmarks = Bookmarks(trainer)
     try:
         yield
     finally:
-        attributes.update({name: own if own.rewind() else sources[name] for name, own in stand_ins.items()})
+        bookmarks.rewind()
+        attributes.update({name: own if own.place else sources[name] for name, own in stand_ins.items()})
+
+
+class Bookmarks:
+    """In the iterators that a rehearsal has read. They keep what is read later for as long as this lives."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._places = [(own, own.place) for own in vars(trainer).values() if isinstance(own, _Rewindable)]
+
+    def rewind(self) -> None:
+        for iterator, place in self._places:
+            iterator.place = place
 
 
 class _Rewindable:
     def __init__(self, source: Iterator[Any]) -> None:
-        self.read: list[list[Any]] = []
-        """In each rehearsal that is under way."""
+        self.place: list[Any] = []
+        """Empty until it has been read. Then the item, and the next place."""
         self._source = source
-        self._ahead: deque[Any] = deque()
 
     def __iter__(self) -> "_Rewindable":
         return self
 
     def __next__(self) -> Any:
-        # The item is for a real pass too, so its draws must be real.
-        with unseen_by_modes():
-            item = self._ahead.popleft() if self._ahead else next(self._source)
-        if self.read:
-            self.read[-1].append(item)
+        if not self.place:
+            # The item is for a real pass too, so its draws must be real.
+            with unseen_by_modes():
+                self.place += next(self._source), []
+        item, self.place = self.place
         return item
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_source"), name)
-
-    def rewind(self) -> bool:
-        read = self.read.pop()
-        self._ahead.extendleft(reversed(read))
-        return bool(read)

@@ -35,7 +35,7 @@ from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.holdings import Holdings, is_own_code, reachable, set_state, state_of
 from safedist._runtime.randomness import capture_streams, restore_streams, streams_preserved
 from safedist._state import RunState, Stateful
-from safedist._step.iterators import iterators_rewound
+from safedist._step.iterators import Bookmarks, iterators_rewound
 from safedist._step.window import Window
 
 _LONGEST_CONTAINER = 100_000
@@ -112,7 +112,7 @@ class Snapshot:
 
     def __init__(self, state: RunState, window: Window) -> None:
         self._device, self._slots = state.device, window.inventory.buffers
-        self._streams = capture_streams(state.device)
+        self._streams, self._bookmarks = capture_streams(state.device), Bookmarks(state.trainer)
         own = {id(buffer_table(module)) for module in window.inventory.batch_norms}
         self._statistics = _Copies(buffer for owner, _, buffer in self._slots if id(owner) in own)
         self._buffers = _Copies(buffer for owner, _, buffer in self._slots if id(owner) not in own)
@@ -129,7 +129,8 @@ class Snapshot:
         self._buffers.restore()
 
     def restore_for_next_piece(self) -> None:
-        """Weights and buffers, but not the statistics of local batch norm, which count every piece."""
+        """Weights, buffers and iterators, but not the statistics of local batch norm, which count every piece."""
+        self._bookmarks.rewind()
         if self._program:
             self._program.restore_views()
         for owner, name, buffer in self._slots:
@@ -138,6 +139,7 @@ class Snapshot:
         self._buffers.restore()
 
     def restore(self) -> None:
+        self._bookmarks.rewind()
         if self._program:
             self._program.restore()
         for copies in (self._inputs, self._written):

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Subset
 from torchmetrics import MeanSquaredError
 
+from safedist import Mean
 from tests.run_folder import log_of
 from tests.training.cases import Case, CaseTrainer, assert_close, assert_same, fit, rows
 
@@ -177,7 +178,7 @@ def test_a_value_among_the_terms_is_pointed_to_log(pools, tmp_path, how):
 
 class SecondLoader(CaseTrainer):
     def compute_loss(self, batch):
-        return super().compute_loss(batch) + self.model(next(self.unlabelled)).square().mean()
+        return {"labelled": super().compute_loss(batch), "other": self.model(next(self.unlabelled)).square().mean()}
 
 
 class SemiSupervised(Case):
@@ -196,3 +197,22 @@ class SemiSupervised(Case):
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_rehearsal_takes_nothing_from_a_second_loader(pools, world_size):
     assert assert_same(pools[world_size], SemiSupervised()) == []
+
+
+def test_every_piece_gets_the_same_item_of_a_second_loader(pools):
+    assert assert_same(pools[1], SemiSupervised(micro_batch_size=3)) == []
+
+
+class LateMean(SemiSupervised):
+    """The step in which a Mean first appears is taken again."""
+
+    def loss(self, model, batch, step):
+        errors = (model(batch[0]) - batch[1]).square()
+        return Mean(errors.sum(), errors.numel()) if step >= 2 else None
+
+    def plain_loss(self, model, batch, step):
+        return F.mse_loss(model(batch[0]), batch[1]) * (step >= 2) + model(self.unlabelled()[step]).square().mean()
+
+
+def test_a_pass_that_is_taken_again_takes_nothing_more_from_a_second_loader(pools):
+    assert assert_same(pools[2], LateMean()) == []
