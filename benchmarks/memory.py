@@ -40,7 +40,7 @@ class Encoder(nn.Module):
 def parts_of(name: str) -> tuple[nn.Module, torch.optim.Optimizer, DataLoader]:
     torch.manual_seed(0)
     model = torchvision.models.resnet50(num_classes=32) if name == "resnet50" else Encoder()
-    shape = (16, 3, 128, 128) if name == "resnet50" else (BATCH, 128, 8)
+    shape = (16, 3, 224, 224) if name == "resnet50" else (BATCH, 128, 8)
     dataset = TensorDataset(torch.randn(shape), torch.randint(32, shape[:1]))
     return model, torch.optim.SGD(model.parameters(), lr=1e-4), DataLoader(dataset, shape[0])
 

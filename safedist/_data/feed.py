@@ -33,8 +33,8 @@ class Feed:
         self.name, self.loader, self._device = name, loader, device
         place = Place(world.rank(), world.size(), needs_placeholder=training)
         self._source = _source_for(name, () if loader is None else loader, place, seed)
-        self.has_fields_only = getattr(loader, "collate_fn", None) is default_collate
-        if getattr(loader, "persistent_workers", False):
+        self.has_fields_only = isinstance(loader, DataLoader) and loader.collate_fn is default_collate
+        if isinstance(loader, DataLoader) and loader.persistent_workers:
             # The collector would close their queues before it asked them to end, and then wait seconds for each.
             weakref.finalize(self, id, self._source)
         self._open: Generator[Part] | None = None
