@@ -47,7 +47,9 @@ def global_batch_norm(
     count = 0 if now.is_placeholder else x.numel() // channels
     with torch.no_grad():
         message = _message(layer, x, count, dtype)
-        own = message[: _HEADER + 2 * channels]
+        # A replay tells the calls of one layer apart by these, and a placeholder's message has only zeros.
+        has_sent_them = count or not x.numel()
+        own = message[: _HEADER + 2 * channels] if has_sent_them else torch.cat(_local_moments(x, dtype))
         total, moments = tape.once(layer.label, own, lambda: _merge(layer, message, count, channels, dtype))
         # Reading the total makes a GPU wait, and it can only be too small if this rank's count is.
         at_least = count if count > 1 else int(total)

@@ -97,7 +97,7 @@ def test_verify_takes_the_cpu_where_gpus_are_too_few_unless_they_are_asked_for(p
     monkeypatch.setattr(launcher, "launch", launch)
     with pytest.raises(SystemExit, match="cpu"):
         _cli.app(["verify", "toy.yaml", "run.device=auto", "--nproc", "2"])
-    assert "Comparing on the CPU" in capsys.readouterr().err
+    assert "Running on the CPU" in capsys.readouterr().err
     with pytest.raises(SafedistError, match=r"this machine has 1\. Lower --nproc, or set run\.device=cpu"):
         _cli.app(["verify", "toy.yaml", "run.device=cuda"])
 

@@ -112,7 +112,7 @@ def test_a_run_with_misread_classes_is_scored_but_not_resumed(pools, tmp_path):
     change = "the 3 classes were ant, moth, wasp; the 3 now are wasp, ant, moth"
 
     saved = load_run(tmp_path / "run", ["data.class_file=auto"])
-    [(stdout, _, warned)] = pools[1].run(captured, jobs.evaluate, saved, tmp_path / "run", None)
+    [(stdout, _, warned)] = pools[1].run(captured, jobs.evaluate, saved, tmp_path / "run", None, False)
     assert "ap/wasp" in json.loads(stdout)
     assert change in warned
     with pytest.raises(SafedistError, match=f"(?s){change}.*the split now comes from the lists train_list.txt"):
