@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from safedist._checkpoint import format
 from safedist._checkpoint.format import DamagedError, FileFacts
+from safedist._runtime.communication import bytes_of
 
 # Below these, a checkpoint that is whole by itself is worth more than the space.
 _LEAST_BYTES, _LEAST_SHARE = 2**16, 0.25
@@ -73,5 +73,5 @@ class FrozenWeights:
 
 def _digest(tensor: Tensor) -> bytes:
     digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    digest.update(bytes_of(tensor).numpy().data)
     return digest.digest()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safedist._runtime.communication import bytes_of
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.holdings import LONGEST_TO_OPEN, reachable
 
@@ -58,7 +59,7 @@ def digest_of(samples: Any) -> int:
 def _as_bytes(value: Any) -> Any:
     """A sample's tensors are many and small, and a checksum of an array is then the quicker."""
     is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and not value.is_quantized
-    return value.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy() if is_plain else value
+    return bytes_of(value.detach().resolve_conj()).numpy() if is_plain else value
 
 
 def joined(batches: Sequence[Any], sizes: Sequence[int]) -> Any:

@@ -9,6 +9,7 @@ from safedist._parallel.tape import Tape, current_tape
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import (
+    bytes_of,
     gather_number,
     gather_numbers,
     gather_stacked,
@@ -76,7 +77,7 @@ def _gather(x: Tensor) -> _Exchanged:
     padded = rows.new_zeros(max(lengths), *rows.shape[1:])
     padded[: len(rows)] = rows
     if padded.numel():
-        stacked = gather_stacked(padded.reshape(-1).view(torch.uint8), "graph").view(x.dtype).view(-1, *padded.shape)
+        stacked = gather_stacked(bytes_of(padded), "graph").view(x.dtype).view(-1, *padded.shape)
     else:
         stacked = padded.expand(world.size(), *padded.shape)
     value = torch.cat([part[:length] for part, length in zip(stacked, lengths, strict=True)])

@@ -214,7 +214,7 @@ def copy_from_first_rank(tensors: Sequence[torch.Tensor], device: torch.device) 
     for tensor in tensors:
         # Bytes travel whatever their dtype, and a dense copy whatever its strides.
         dense = tensor.detach().to(device).clone(memory_format=torch.contiguous_format)
-        broadcast_in_place(dense.reshape(-1).view(torch.uint8), 0, "gradients")
+        broadcast_in_place(bytes_of(dense), 0, "gradients")
         if world.rank() != 0 and not torch.equal(dense, tensor.to(device)):
             tensor.detach().copy_(dense)
 
@@ -266,3 +266,9 @@ class _Pickler(pickle.Pickler):
 
 def _rebuild_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(raw).view(dtype).as_strided(shape, strides) if raw.size else torch.empty(shape, dtype=dtype)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view, if the tensor is contiguous."""
+    # One element, or none, counts as contiguous at any stride, and `view` then refuses it.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -128,6 +128,24 @@ class Retina(RetinaNet):
         return self.compute_loss(targets, _widen(self.head(features)), self.anchor_generator(images, features))
 
 
+class _CountingSampler:
+    """Notes how many anchors or proposals it chose. An image may have fewer than its quota."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self._counts: list[Tensor] = []
+
+    def __call__(self, matches: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        positive, negative = self._sampler(matches)
+        self._counts = [torch.cat([*positive, *negative]).sum()]
+        return positive, negative
+
+    def as_means(self, losses: dict[str, Tensor]) -> Losses:
+        """torchvision has divided them by this rank's count."""
+        count = self._counts.pop()
+        return {name.removeprefix("loss_"): Mean(loss * count, count) for name, loss in losses.items()}
+
+
 class TwoStage(FasterRCNN):
     """Faster R-CNN, whose class 0 is the background."""
 
@@ -139,6 +157,8 @@ class TwoStage(FasterRCNN):
             box_score_thresh=_SCORE_THRESHOLD,
             box_detections_per_img=_MAX_DETECTIONS,
         )
+        for stage in (self.rpn, self.roi_heads):
+            stage.fg_bg_sampler = _CountingSampler(stage.fg_bg_sampler)
         self.rpn.head.register_forward_hook(_widen_hook)
         self.roi_heads.box_predictor.register_forward_hook(_widen_hook)
 
@@ -150,4 +170,4 @@ class TwoStage(FasterRCNN):
         detections, box_losses = self.roi_heads(levels, proposals, images.image_sizes, targets)
         if targets is None:
             return [found | {"labels": found["labels"] - 1} for found in detections]
-        return {name.removeprefix("loss_"): loss for name, loss in (proposal_losses | box_losses).items()}
+        return self.rpn.fg_bg_sampler.as_means(proposal_losses) | self.roi_heads.fg_bg_sampler.as_means(box_losses)
