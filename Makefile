@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-combinations test-gpu lint bench
+.PHONY: demo test test-long test-combinations test-gpu lint bench
 
 demo: .venv/.installed
 	$(BIN)/safedist launch demo --nproc 2
@@ -10,7 +10,10 @@ demo: .venv/.installed
 # Where Python may not write bytecode, every process that a test starts would compile safedist again.
 test: .venv/.installed-dev
 	$(BIN)/python -m compileall -q safedist
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long' $(ARGS)
+
+test-long:
+	$(MAKE) test ARGS='-m long $(ARGS)'
 
 DRAWS ?= 1000
 test-combinations:

@@ -36,6 +36,7 @@ def evaluate_often():
     return before, resources(), scores, heard
 
 
+@pytest.mark.long
 def test_thousand_evaluations_leave_groups_threads_and_files_where_they_were(pools):
     for before, after, scores, heard in pools[2].run(evaluate_often, time_limit=240):
         assert after == before
@@ -97,6 +98,7 @@ def long_run():
     return trainer.step, heard
 
 
+@pytest.mark.long
 def test_two_thousand_steps_with_two_hundred_evaluations_raise_no_alarm(pools):
     assert pools[2].run(long_run, time_limit=240) == [(2000, [])] * 2
 

@@ -61,6 +61,7 @@ def test_the_readmes_cure_gives_the_weights_of_its_plain_loop(pools):
     assert_close(state, outcome_of(plain)[0], 1e-5)
 
 
+@pytest.mark.long
 def test_the_readmes_script_trains_one_model_under_every_launcher(start, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -231,6 +231,7 @@ def validate_at_every_step(root, out):
     return trainer.held, len(trainer.validated)
 
 
+@pytest.mark.long
 def test_200_validations_leave_memory_threads_and_files_flat(pools, root, tmp_path):
     for (early, late), validations in pools[2].run(validate_at_every_step, root, tmp_path / "run"):
         assert validations == 200

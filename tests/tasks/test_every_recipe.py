@@ -13,13 +13,17 @@ EVERY_RUN = ["data.workers=0", "run.device=cpu", "run.max_steps=4", "run.log_eve
 # A feature is a list of overrides, and the recipes that meet it. To add one, add a line.
 FEATURES = {
     "as-shipped": ([], RECIPES),
-    "bf16": (["run.precision=bf16"], ["demo", "depth/small", "detection/small"]),
+    "bf16": (["run.precision=bf16"], ["demo", *(recipe for recipe in RECIPES if recipe.endswith("/small"))]),
     "ema_decay": (["run.ema_decay=0.5"], ["depth/small"]),
     "recompute": (["run.recompute=[BasicBlock]"], ["demo"]),
     "max_time": (["run.max_time=1h"], ["demo"]),
     "micro_batch_size": (["run.micro_batch_size=1", "run.batch_norm=local"], ["depth/small"]),
 }
-TABLE = [(recipe, feature) for feature, (_, recipes) in FEATURES.items() for recipe in recipes]
+TABLE = [
+    pytest.param(recipe, feature, marks=[pytest.mark.long] * (feature == "bf16" and recipe != "demo"))
+    for feature, (_, recipes) in FEATURES.items()
+    for recipe in recipes
+]
 # The others move to one rank, which costs a third.
 MOVE_TO_THREE = {"reid/small", "depth/small", "detection/small"}
 # Each rank has a random stream of its own, so these losses depend on the number of ranks.

@@ -87,6 +87,7 @@ def train_ships(root, *settings):
     return weights, [name for name, value in weights.items() if torch.equal(value, before[name])]
 
 
+@pytest.mark.long
 def test_sgd_under_fp16_with_74_identities_changes_the_weights(pools, tmp_path):
     """With flattened parameters, this set-up fails under AMP and learns nothing without it."""
     sgd = ["optimizer._target_=torch.optim.SGD", "optimizer.lr=0.01", "optimizer.momentum=0.9"]

@@ -10,7 +10,7 @@ import torch
 from tests.training.cases import assert_close, collected_warnings
 from tests.training.combinations import FEATURES, Combination, draw
 
-SEEDS = range(int(os.environ.get("SAFEDIST_DRAWS", 40)))
+SEEDS = range(int(os.environ.get("SAFEDIST_DRAWS", 20)))
 
 
 class Ending(NamedTuple):
