@@ -7,7 +7,7 @@ import torch
 
 from safedist import SafedistError
 from tests.diagnosis.programs import FAULTY, OTHERS, SOUND, Program, loader_of, other_classes, single_precision
-from tests.training.cases import assert_close, collected_warnings
+from tests.training.cases import Case, assert_close, collected_warnings, fit
 
 
 def train(table, name, is_single=False, **settings):
@@ -134,3 +134,23 @@ def other_validation_classes():
 def test_a_validation_set_that_differs_between_ranks_is_named(pools):
     (message,) = pools[2].run(other_validation_classes)[0]
     assert message.startswith("val_loader: 12 of 12 samples")
+
+
+class OneLabel(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.full((4,), index / 8).double(), torch.ones(4).double(), torch.tensor(index).expand(1)
+
+
+class Expanded(Case):
+    steps = 1
+
+    def dataset(self):
+        return OneLabel()
+
+
+def test_it_can_compare_samples_with_a_stride_of_zero(pools, tmp_path):
+    pools[2].run(fit, Expanded(output_dir=tmp_path, split_check="error"))
+    assert json.loads((tmp_path / "split_check.json").read_text()) == {"findings": [], "cannot_tell": []}
