@@ -106,3 +106,13 @@ def test_auto_ends_on_the_plain_runs_weights_where_one_rank_lacks_memory(simulat
     for weights, _, _ in results:
         assert_close(weights, expected)
     assert "rank 1 ran out of memory" in results[0][1][0]
+
+
+def test_auto_ends_on_the_plain_runs_weights_where_every_rank_lacks_memory(simulated_pools, images, tmp_path):
+    ranks = simulated_pools[2]
+    expected = ranks.run(run_in_memory, images, tmp_path / "plain", 0, [], "--split-check=off")[0][0]
+    results = ranks.run(run_in_memory, images, tmp_path / "limited", ROOM, [0, 1], "--micro-batch-size=auto")
+    for weights, _, _ in results:
+        assert_close(weights, expected)
+    (message,) = results[0][1]
+    assert "ran out of memory" in message
