@@ -60,10 +60,12 @@ def load_run(state: RunState, run: Path, which: str | None, ema: bool) -> None:
     checkpoint = _checkpoint_at(source)
     if checkpoint:
         restore_for_inference(state, checkpoint, str(source))
+        average = checkpoint.state.get("ema")
     else:
-        _load_bare(state, source, read_weights(source), None, _read_average(source))
+        weights, average = read_weights(source), _read_average(source)
+        _load_bare(state, source, weights, None, average)
     if ema:
-        if not state.average or not (checkpoint.state.get("ema") if checkpoint else _read_average(source)):
+        if not state.average or not average:
             raise SafedistError(f"{source} has no averaged weights. Train with run.ema_decay set, or leave --ema out.")
         state.average.replace_the_model()
         state.average = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from safedist._data.parts import Part, with_items
+from safedist._data.parts import Part, sequence_like, with_items
 from safedist.errors import SafedistError
 
 
@@ -63,7 +63,7 @@ class _Cutter:
             if not may_be_samples:
                 raise
             return value[self.rows]
-        return type(value)(*fields) if hasattr(value, "_fields") else type(value)(fields)
+        return sequence_like(value, fields)
 
 
 def _are_records(items: Any) -> bool:

@@ -85,7 +85,7 @@ class Feed:
                     return
                 if part.failure:
                     raise SafedistError(f"on rank {world.rank()}, {part.failure}")
-            yield part if self._device.type == "cpu" else part._replace(batch=self.to_device(part.batch))
+            yield part._replace(batch=self.to_device(part.batch))
 
     def to_device(self, batch: Any) -> Any:
         return batch if self._device.type == "cpu" else to_device(batch, self._device)
@@ -95,8 +95,9 @@ class Feed:
         return isinstance(self._source, ReadyBatchParts)
 
     def first_part_unloaded(self) -> Part | None:
-        is_indexed = isinstance(self._source, IndexedParts) and self.identity[f"the length of {self.name}'s dataset"]
-        return self._source.first_part_unloaded() if isinstance(self._source, IndexedParts) and is_indexed else None
+        if isinstance(self._source, IndexedParts) and self.identity[f"the length of {self.name}'s dataset"]:
+            return self._source.first_part_unloaded()
+        return None
 
     def reload(self, part: Part, rows: range) -> Reloaded | None:
         return None if part.origin is None else self._source.reload(part.origin.value, rows)

@@ -112,14 +112,18 @@ def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
         return items
 
 
+def sequence_like(sequence: Any, items: list[Any]) -> Any:
+    """A list, tuple or named tuple of the same class."""
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
+
+
 def take_samples(batch: Any, rows: range, total: int) -> Any:
     """Some samples of a finished batch."""
     if isinstance(batch, Mapping):
         return with_items(batch, {key: take_samples(value, rows, total) for key, value in batch.items()})
     is_sequence = isinstance(batch, list | tuple)
     if is_sequence and count_samples(batch) is not None:
-        fields = [take_samples(field, rows, total) for field in batch]
-        return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
+        return sequence_like(batch, [take_samples(field, rows, total) for field in batch])
     if not is_sequence and count_samples(batch) is None:
         return batch
     if len(batch) != total:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safedist._data.parts import sequence_like
 from safedist._runtime.communication import bytes_of
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.holdings import LONGEST_TO_OPEN, reachable
@@ -79,7 +80,7 @@ def joined(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
             if list(map(len, batches)) != list(sizes):
                 raise
             fields = [item for batch in batches for item in batch]
-        return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+        return sequence_like(first, fields)
     if first is not None and (isinstance(first, str) or len({digest_of([batch]) for batch in batches}) > 1):
         raise ValueError(f"it holds a {type(first).__name__} that differs between the ranks")
     return first

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from safedist._compat import BatchNorm, Inventory, unseen_by_modes
 from safedist._data.parts import Part, count_samples, tensors_in
 from safedist._diagnosis.exact_mode import in_float64, widened
-from safedist._diagnosis.steady import Steady
+from safedist._diagnosis.steady import Steady, unsteady_marks
 from safedist._parallel.batch_norm import GlobalBatchNorm
 from safedist._parallel.strategy import take_gradients
 from safedist._parallel.tape import Backward, current_tape
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import AbandonedError, gather_objects, giving_up_together
-from safedist._runtime.randomness import derive_seed, seed_streams, stream_marks
+from safedist._runtime.randomness import derive_seed, seed_streams
 from safedist._state import RunState
 from safedist._step.pieces import pieces
 from safedist._step.rehearsal import rehearsal, uncompiled
@@ -121,7 +121,7 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
         stack.enter_context(_in_float64(state) if is_exact else nullcontext())
         traces = stack.enter_context(rehearsal(state, [roots], window.loss_fn))
         seed_streams(derive_seed(state.config.seed, "split check", now.step), state.device)
-        marks = _unsteady_marks()
+        marks = unsteady_marks()
         parameters = list(state.model.parameters())
         with uncompiled(), steady:
             batch = state.feed.to_device(cut.make())
@@ -146,8 +146,8 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
         seen.has_local_batch_norm = steady.has_local_batch_norm
         if steady.has_unknown_draws or traces.has_drawn_unseen():
             seen.draws = "unknown"
-        elif _unsteady_marks() != marks:
-            seen.draws = _unsteady_marks()
+        elif (after := unsteady_marks()) != marks:
+            seen.draws = after
     return seen
 
 
@@ -183,11 +183,6 @@ def _measure(
                 before = seen.terms.get(key, (0.0, 0.0, 0))
                 value = 0.0 if total is None else float(total.detach())
                 seen.terms[key] = before[0] + value, before[1] + count, before[2] + gradient
-
-
-def _unsteady_marks() -> tuple[int, int]:
-    marks = stream_marks()
-    return marks["numpy"], marks["random"]
 
 
 def _probes(parameters: list[nn.Parameter], device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from safedist._compat import OperatorMode, arguments_by_name
 from safedist._runtime import communication, world
+from safedist._runtime.randomness import stream_marks
 from safedist.errors import SafedistError
 
 _MOST_DRAWS = 50_000
@@ -70,6 +71,12 @@ class Steady(OperatorMode):
             return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
         self.has_unknown_draws = True
         return result
+
+
+def unsteady_marks() -> tuple[int, int]:
+    """They change with any draw from NumPy or `random`, which cannot be held steady."""
+    marks = stream_marks()
+    return marks["numpy"], marks["random"]
 
 
 @cache

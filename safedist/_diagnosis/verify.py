@@ -16,11 +16,11 @@ from safedist._data.parts import Part
 from safedist._diagnosis.comparison import DATA, Activations, Stage, judge
 from safedist._diagnosis.drift import DriftWatch
 from safedist._diagnosis.exact_mode import float64_by_default, in_float64, widened
-from safedist._diagnosis.steady import Steady
+from safedist._diagnosis.steady import Steady, unsteady_marks
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import any_rank, on_rank
-from safedist._runtime.randomness import shared_stream, stream_marks
+from safedist._runtime.randomness import shared_stream
 from safedist._state import RunState
 from safedist._step.rehearsal import uncompiled
 from safedist._step.stepper import Watcher
@@ -142,12 +142,10 @@ class _Recorder(Watcher):
     @contextmanager
     def _steady(self) -> Iterator[None]:
         with shared_stream(self._state.device, "verify", now.step), Steady() as steady:
-            before = stream_marks()
+            before = unsteady_marks()
             yield
-            after = stream_marks()
-        self._stage.drew_at_random |= steady.has_unknown_draws or any(
-            before[n] != after[n] for n in ("numpy", "random")
-        )
+            has_drawn = unsteady_marks() != before
+        self._stage.drew_at_random |= steady.has_unknown_draws or has_drawn
 
     def wrap(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def run(batch: Any) -> Any:

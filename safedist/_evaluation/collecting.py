@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
+from safedist._data.parts import sequence_like
 from safedist._runtime.communication import can_travel, gather_objects
 from safedist.errors import SafedistError
 
@@ -33,7 +34,7 @@ def on_cpu(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: on_cpu(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return _like(value, list(map(on_cpu, value)))
+        return sequence_like(value, list(map(on_cpu, value)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.replace(value, **on_cpu(_fields(value)))
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -73,7 +74,7 @@ def _join(values: Sequence[Any], name: str) -> Any:
         if len(set(map(len, values))) > 1:
             raise refuse("its tuples differ in length", "Tuples are joined item by item, so return a list of samples")
         columns = enumerate(zip(*values, strict=True))
-        return _like(first, [_join(column, f"{name}[{index}]") for index, column in columns])
+        return sequence_like(first, [_join(column, f"{name}[{index}]") for index, column in columns])
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
         return dataclasses.replace(first, **_join(list(map(_fields, values)), name))
     if first is None:
@@ -83,10 +84,6 @@ def _join(values: Sequence[Any], name: str) -> Any:
         f"it is {what} for a whole batch, which would depend on how batches are split",
         "Return a row for each sample, in a tensor or a list. A bare .squeeze() removes the only row",
     )
-
-
-def _like(sequence: Any, items: list[Any]) -> Any:
-    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -128,15 +128,14 @@ class Holdings:
 
     def has_drawn(self, but: Any = ()) -> bool:
         """Whether any generator has moved, except those of the classes in `but`."""
-        moved = (own for own, state in self._generators if fingerprint(state_of(own)) != fingerprint(state))
-        return any(not isinstance(generator, but) for generator in moved)
+        return any(not isinstance(generator, but) for generator in self._moved_generators())
 
     def has_changed(self) -> bool:
         return self.has_drawn() or any(self._changed_containers()) or any(self._changed_arrays())
 
     def restore(self) -> list[Any]:
         """Returns those that had changed."""
-        changed = [own for own, state in self._generators if fingerprint(state_of(own)) != fingerprint(state)]
+        changed = list(self._moved_generators())
         for generator, state in self._generators:
             set_state(generator, state)
         for array, values in self._changed_arrays():
@@ -154,6 +153,9 @@ class Holdings:
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(items)
         return changed
+
+    def _moved_generators(self) -> Iterator[Any]:
+        return (own for own, state in self._generators if fingerprint(state_of(own)) != fingerprint(state))
 
     def _changed_containers(self) -> Iterator[tuple[Any, list[Any]]]:
         for container, items in self._containers:

@@ -70,15 +70,17 @@ class Optimizers:
         names = self.names_for(name)
         if not names:
             raise SafedistError("the trainer has no optimizer, so it can only evaluate and collect. Give it one.")
+        if not (with_closure or self.needs_closure(name)):
+            return
         kinds = listing(type(self.by_name[key]).__name__ for key in names)
-        if with_closure is False and self.needs_closure(name):
+        if with_closure is False:
             raise SafedistError(f"the step of {kinds} requires a closure. Leave closure=False out.")
-        if (with_closure or self.needs_closure(name)) and self._precision == "fp16":
+        if self._precision == "fp16":
             raise SafedistError(
                 f"{kinds} takes a closure, and so cannot skip a step whose gradients overflow under precision='fp16'.\n"
                 "Use 'bf16' or 'fp32'."
             )
-        if (with_closure or self.needs_closure(name)) and len(names) > 1:
+        if len(names) > 1:
             raise SafedistError("a closure serves one optimizer. Call optimize(..., optimizer=NAME) for each.")
 
     def step(self, name: str | None, closure: Callable[[], Any], with_closure: bool | None) -> None:

@@ -49,14 +49,8 @@ def learn_side_effects(state: RunState, window: Window) -> None:
     if is_cut(state, window):
         _refuse_batch_norm(state, window)
         piece = _Pieces(state, window, window.parts[0], Reading()).piece(0, Alone(place=(0, 1)))
-        with rehearsing(state, window, piece.batch):
-            try:
-                with window.forward(piece, Reading()):
-                    pass
-            except Exception as error:
-                # With its collectives unanswered, a sound loss may fail.
-                if is_out_of_memory(error) or not piece.relay.seen:
-                    raise
+        with rehearsing(state, window, piece.batch), piece.relay.excusing_errors(), window.forward(piece, Reading()):
+            pass
 
 
 class _Pieces:

@@ -5,8 +5,8 @@ each term at each collective's result. The real pass gets those results, and car
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
@@ -59,6 +59,15 @@ class Alone:
 
     def carry(self, terms: Terms) -> None:
         pass
+
+    @contextmanager
+    def excusing_errors(self) -> Iterator[None]:
+        """With only its own rows for an answer, a sound loss may fail."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) or not self.seen:
+                raise
 
 
 class _Answers(Alone):
@@ -149,13 +158,8 @@ def relays_for(
 
 def _first_guess(trial: Trial, index: int) -> list[tuple[bool, Tensor]]:
     alone = Alone(place=(0, 1))
-    try:
-        with trial(index, alone):
-            pass
-    except Exception as error:
-        # With only its own rows for an answer, a sound loss may fail.
-        if is_out_of_memory(error) or not alone.seen:
-            raise
+    with alone.excusing_errors(), trial(index, alone):
+        pass
     return alone.seen
 
 

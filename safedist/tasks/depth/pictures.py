@@ -3,6 +3,8 @@
 import numpy as np
 from PIL import Image
 
+from safedist.tasks._images import side_by_side
+
 _NEAR_TO_FAR = np.array([(255, 245, 170), (250, 150, 60), (205, 55, 95), (95, 30, 130), (10, 10, 50)])
 
 
@@ -18,4 +20,4 @@ def beside_colour_map(image: Image.Image, metres: np.ndarray) -> Image.Image:
     stops = np.linspace(near, far, len(_NEAR_TO_FAR))
     colours = np.stack([np.interp(levels, stops, channel).astype(np.uint8) for channel in _NEAR_TO_FAR.T], axis=-1)
     colours[metres == 0] = 128
-    return Image.fromarray(np.hstack([np.asarray(image), colours]))
+    return side_by_side(image, Image.fromarray(colours))

@@ -43,9 +43,7 @@ class DetectionTrainer(PredictingTrainer):
         self.metrics["scores"].update(*self._to_score(self.model(batch["images"]), batch))
 
     def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
-        results = self._write_boxes(input_images(inputs), lambda path, _: self._detect(path), out, each)
-        if is_first:
-            write_results(results, out)
+        self._write_boxes(input_images(inputs), lambda path, _: self._detect(path), out, each, is_first)
 
     def example_input(self) -> Tensor:
         return example_images(self.size)
@@ -59,9 +57,14 @@ class DetectionTrainer(PredictingTrainer):
         return ("boxes", "scores") if isinstance(getattr(self.model, "detector", None), TwoStage) else ()
 
     def _write_boxes(
-        self, images: list[Path], detect: Callable[[Path, str], tuple[Image.Image, Boxes]], out: Path, each: Map
-    ) -> list[dict[str, Any]]:
-        """Writes `STEM-boxes.jpg` for each image, and gives the results of all. `detect` gets a path and its stem."""
+        self,
+        images: list[Path],
+        detect: Callable[[Path, str], tuple[Image.Image, Boxes]],
+        out: Path,
+        each: Map,
+        is_first: bool,
+    ) -> None:
+        """Writes `STEM-boxes.jpg` for each image, and the results of all. `detect` gets a path and its stem."""
         stems = output_stems(images)
 
         def write(number: int) -> list[dict[str, Any]]:
@@ -72,7 +75,9 @@ class DetectionTrainer(PredictingTrainer):
             )
             return coco_results(path, stem, found, self.class_names, self.category_ids)
 
-        return [result for results in each(write, range(len(images))) for result in results]
+        by_image = each(write, range(len(images)))
+        if is_first:
+            write_results([result for results in by_image for result in results], out)
 
     def _detect(self, path: Path) -> tuple[Image.Image, Boxes]:
         image = read_rgb(path)

@@ -15,7 +15,6 @@ from safedist.tasks._images import read_rgb
 from safedist.tasks._predicting import Map
 from safedist.tasks.detection.canvas import Placement
 from safedist.tasks.detection.heads import Boxes
-from safedist.tasks.detection.predict import write_results
 from safedist.tasks.detection.trainer import DetectionTrainer
 from safedist.tasks.fusion.balance import aligned_sum
 from safedist.tasks.fusion.losses import fusion_losses
@@ -64,9 +63,7 @@ class FusionTrainer(DetectionTrainer):
         def detect(path: Path, stem: str) -> tuple[Image.Image, Boxes]:
             return self._save_fused(path, pairs[path], out / f"{stem}-fused.png")
 
-        results = self._write_boxes(list(pairs), detect, out, each)
-        if is_first:
-            write_results(results, out)
+        self._write_boxes(list(pairs), detect, out, each, is_first)
 
     def example_input(self) -> Tensor:
         return example_images(self.size, channels=4)
