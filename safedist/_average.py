@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from safedist._compat import is_sharded, local
+
 
 class MovingAverage:
     """As `AveragedModel` with `use_buffers=True`, whose update would wait for the device."""
@@ -39,7 +41,12 @@ class MovingAverage:
                 if average.dtype == torch.bool or average.layout != torch.strided:
                     average.copy_(tensor)
                 else:
-                    by_kind.setdefault((average.device, average.dtype), []).append((average, tensor))
+                    pair = (
+                        (local(average), local(tensor))
+                        if is_sharded(average) == is_sharded(tensor)
+                        else (average, tensor)
+                    )
+                    by_kind.setdefault((average.device, average.dtype), []).append(pair)
             for pairs in by_kind.values():
                 self._average([average for average, _ in pairs], [tensor for _, tensor in pairs], self._updates)
         self._updates += 1
@@ -70,18 +77,18 @@ class MovingAverage:
     @contextmanager
     def in_the_model(self) -> Iterator[None]:
         """The user's code, and any reference that it holds to a layer, then sees the average."""
-        pairs = self._pairs()
-        own = [tensor.data for _, tensor in pairs]
+        self.swap()
         try:
-            self.replace_the_model()
             yield
         finally:
-            for (_, tensor), data in zip(pairs, own, strict=True):
-                tensor.data = data
+            self.swap()
 
-    def replace_the_model(self) -> None:
+    def swap(self) -> None:
+        """The model and the average exchange their values."""
         for average, tensor in self._pairs():
-            tensor.data = average.data
+            # FSDP2 gathers from the memory that it was given, so rows are copied.
+            kept = torch.empty_like(tensor).copy_(tensor.detach()) if is_sharded(tensor) else tensor.data
+            tensor.data, average.data = average.data, kept
 
     def state_dict(self) -> dict[str, Any]:
         self._pairs()

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -79,11 +79,17 @@ def buffers_of(module: nn.Module) -> tuple[dict[str, Tensor | None], set[str]]:
 
 def storage_number(tensor: Tensor) -> int | None:
     """The same for all views of one memory."""
+    tensor = local(tensor)
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write."""
+    return tensor._version
 
 
 def users_of_storage(tensor: Tensor) -> int:
@@ -95,9 +101,23 @@ def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """The handles that were made for one then serve both."""
+    if source._backward_hooks is not None:
+        target._backward_hooks = source._backward_hooks
+    if source._post_accumulate_grad_hooks is not None:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
+    """Those that its `step` calls before and after."""
+    names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    return [getattr(optimizer, name, {}) if hasattr(type(optimizer).step, "hooked") else {} for name in names]
+
+
 @contextmanager
-def gradient_hooks_held(parameters: Iterable[Tensor]) -> Iterator[None]:
-    held = [(hooks, hooks.copy()) for parameter in parameters for hooks in gradient_hooks(parameter) if hooks]
+def hooks_held(tables: Iterable[dict[int, Any]]) -> Iterator[None]:
+    held = [(hooks, hooks.copy()) for hooks in tables if hooks]
     for hooks, _ in held:
         hooks.clear()
     try:
@@ -105,6 +125,52 @@ def gradient_hooks_held(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for hooks, functions in held:
             hooks.update(functions)
+
+
+def gradient_hooks_held(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    return hooks_held(hooks for parameter in parameters for hooks in gradient_hooks(parameter))
+
+
+# Sharding. DTensor takes a second to import, so it goes by its attribute here.
+
+
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows of a sharded tensor, or any other as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def pose_as_sharded(tensor: Tensor, rows: Tensor) -> None:
+    vars(tensor)["_local_tensor"] = rows
+
+
+def fsdp_parameters(block: Any) -> list[tuple[nn.Parameter, Tensor]]:
+    """In the order of FSDP2's messages: each sharded parameter, and its rows, padded and flat."""
+    (group,) = block._get_fsdp_state()._fsdp_param_groups
+    return [(own.sharded_param, own._sharded_param_data) for own in group.fsdp_params]
+
+
+def gather_for_backward(block: Any, *_: Any) -> None:
+    block._get_fsdp_state()._pre_backward(None)
+
+
+def reduce_what_is_left(root: Any) -> None:
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+@contextmanager
+def as_one_forward(root: Any) -> Iterator[None]:
+    """As inside the root's forward, where each block's gather overlaps the block before it."""
+    state = root._get_fsdp_state()
+    state._pre_forward(root, (), {})
+    yield
+    state._post_forward(root, (), None)
 
 
 # Operators.
@@ -125,7 +191,8 @@ class OperatorMode(TorchDispatchMode):
 
 @cache
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    # FSDP2's operators fill buffers of its own.
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") and operator.namespace != "fsdp" else ()
     # Batch norm's operators do not declare that they write their running statistics.
     return [
         (index, argument.name)
@@ -224,6 +291,10 @@ def likelihood_behind(value: Tensor) -> Likelihood | None:
 def creation_number(node: Any) -> int:
     """On one thread, backward runs the nodes from the highest number to the lowest."""
     return node._sequence_nr()
+
+
+def next_creation_number() -> int:
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 # Process groups.

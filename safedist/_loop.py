@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from safedist._checkpoint.checkpointer import Checkpointer
+from safedist._checkpoint.checkpointer import checkpointer_for
 from safedist._diagnosis.drift import DriftWatch
+from safedist._memory import describe_holdings
 from safedist._reporting.journal import Journal
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import any_rank, barrier
@@ -21,7 +22,7 @@ from safedist._step.stepper import Stepper, Watcher
 
 class Loop:
     def __init__(self, state: RunState, stepper: Stepper, journal: Journal, requests: Requests) -> None:
-        self.watcher, self.checkpointer = Watcher(), Checkpointer(state)
+        self.watcher, self.checkpointer = Watcher(), checkpointer_for(state)
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.is_scoring = False
         self._state, self._stepper, self._journal, self._requests = state, stepper, journal, requests
@@ -36,6 +37,7 @@ class Loop:
         with phase("in fit"), signals_noted(self._requests), state.streams.in_use(), ExitStack() as run:
             barrier("fit")
             run.callback(self._leave)
+            run.enter_context(state.running())
             run.enter_context(self._drift.watching())
             if not self._progress.step:
                 self.follow_loader()
@@ -45,6 +47,7 @@ class Loop:
                 self._has_run, now.step = True, self._progress.step
                 run.enter_context(self._journal.opened(config, now.step, planned_steps(state)))
                 self._journal.say(f"{'resuming' if now.step else 'training'} in {config.output_dir}")
+                self._journal.say(describe_holdings(state.model, state.strategy.describe_state()))
             if not any(module.training for module in state.model.modules()):
                 warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
             try:

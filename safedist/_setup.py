@@ -10,6 +10,8 @@ from torch import nn
 from safedist._checkpoint.folder import new_run_folder
 from safedist._checkpoint.weights import initialise_from
 from safedist._data.feed import Feed
+from safedist._memory import explaining_lack_of_memory
+from safedist._parallel.owned import Owned
 from safedist._parallel.replicated import Replicated
 from safedist._parallel.strategy import Strategy
 from safedist._reporting.trackers import check_installed
@@ -39,12 +41,14 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
         require_agreement("the TrainerConfig", settings, "Give every rank the same. Each gets its own random stream.")
         folder = on_rank("naming the run folder", lambda: config.output_dir or new_run_folder())
         config = config if config.output_dir else replace(config, output_dir=folder)
-        optimizers = Optimizers(optimizer, scheduler, config)
+        strategy = _strategy_for(config.shard)(model, config, device)
+        optimizers = Optimizers(optimizer, scheduler, config, strategy)
         feed = Feed("train_loader", loader, config.seed, device, training=True)
         on_every_rank("checking the model", lambda: _check_locally(model, optimizers, config))
-        strategy = (Replicated if world.size() > 1 else Strategy)(model, config, device)
+        on_every_rank("checking the optimizers", lambda: strategy.check(optimizers.by_name))
         has_to_move = any(parameter.device != device for parameter in model.parameters())
-        strategy.prepare()
+        with explaining_lack_of_memory(config, lambda: True):
+            strategy.prepare()
         if has_to_move:
             optimizers.move_state_to_parameters()
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
@@ -53,6 +57,17 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
     if config.compile:
         model.compile()
     return state
+
+
+def _strategy_for(shard: str) -> type[Strategy]:
+    if world.size() == 1:
+        return Strategy
+    if shard != "model":
+        return Owned if shard == "optimizer" else Replicated
+    # FSDP2 takes a second to import.
+    from safedist._parallel.sharded import Sharded
+
+    return Sharded
 
 
 def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConfig) -> None:

@@ -1,5 +1,7 @@
 """What a run is: named parts, each with `state_dict` and `load_state_dict`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from safedist._average import MovingAverage
 from safedist._data.feed import Feed
+from safedist._memory import explaining_lack_of_memory, weights_fill_memory
 from safedist._model_changes import ModelChanges
 from safedist._parallel.strategy import Strategy
 from safedist._progress import Progress
@@ -117,6 +120,18 @@ class RunState:
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         return [pair for name, module in self.modules.items() for pair in module.named_modules(prefix=name)]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Every rank enters this before it uses the model."""
+        with (
+            explaining_lack_of_memory(self.config, self.is_mostly_weights),
+            self.strategy.running(self.optimizers.by_name, self.average and self.average.model),
+        ):
+            yield
+
+    def is_mostly_weights(self) -> bool:
+        return weights_fill_memory(self.model, self.optimizers.by_name.values(), self.device)
 
     def overrides(self, method: str) -> bool:
         """Whether the user's trainer has one of its own."""

@@ -24,7 +24,7 @@ _LEAST = {
     "log_every": 1,
     "max_skipped_steps": 1,
 }
-_EXAMPLES = {"trackers": ["tensorboard"], "recompute": ["layer1.*", "Bottleneck"]}
+_EXAMPLES = {"trackers": ["tensorboard"], "recompute": ["layer1.*", "Bottleneck"], "shard_blocks": ["layers.*"]}
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _UNIT = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
@@ -62,6 +62,8 @@ class TrainerConfig:
     max_time: float | str | None = None
     micro_batch_size: int | Literal["auto"] | None = None
     recompute: Sequence[str] = ()
+    shard: Literal["none", "optimizer", "model"] = "none"
+    shard_blocks: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(TrainerConfig).items():

@@ -1,6 +1,7 @@
 """The class that users subclass."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -150,6 +151,11 @@ class SafeTrainer:
         `closure=True` the optimizer's step finds the gradients, and gets a function that computes them again.
         """
         self.__state.optimizers.check_closure(optimizer, closure)
+        if combine and self.__state.strategy.divides_gradients:
+            raise SafedistError(
+                "shard='model' cannot work with combine, which needs every term's whole gradient at once.\n"
+                "Set shard='optimizer'."
+            )
         with self.__stepper.window(self.__loop.watcher.wrap(loss_fn), batches, optimizer) as (step, window):
             if step.stand_in:
                 step.stand_in(window)
@@ -272,6 +278,9 @@ class SafeTrainer:
 
     def _watch(self, make_watcher: Callable[[RunState], Watcher]) -> None:
         self.__loop.watcher = make_watcher(self.__state)
+
+    def _running(self) -> AbstractContextManager[None]:
+        return self.__state.running()
 
     def _load_run(self, run: Path, checkpoint: str | None, ema: bool = False) -> None:
         load_run(self.__state, run, checkpoint, ema)

@@ -36,8 +36,8 @@ class Checkpointer:
         with ExitStack() as held:
             with phase("opening the run folder"):
                 on_every_rank("checking the state", lambda: saveable_parts(self._state))
-                on_rank("locking the run folder", lambda: self._lock(held))
-                if checkpoint := None if goes_on and resume is None else find_checkpoint(self._run, resume):
+                self._claim(held)
+                if checkpoint := None if goes_on and resume is None else find_checkpoint(self._state, resume):
                     source = f"the checkpoint of step {checkpoint.step} in {self._run if resume == 'auto' else resume}"
                     restore(self._state, checkpoint, source)
                 del checkpoint
@@ -48,6 +48,9 @@ class Checkpointer:
             finally:
                 self.report_failure(wait=True)
                 self._staging = Staging()
+
+    def _claim(self, held: ExitStack) -> None:
+        on_rank("locking the run folder", lambda: self._lock(held))
 
     def _lock(self, held: ExitStack) -> None:
         held.enter_context(locked(self._run))
@@ -78,13 +81,15 @@ class Checkpointer:
 
     def _rescue_weights(self, error: Exception) -> None:
         """State that cannot be saved must not cost what was learnt."""
-        path = self._run / format.WEIGHTS
         if world.rank() == 0:
             self.report_failure(wait=True)
             self._write_weights()
         if isinstance(error, SafedistError):
-            step = self._state.progress.step
-            raise SafedistError(f"{error}\nThe weights of step {step} are in {path}, for init_from.") from None
+            raise self._rescued(error) from None
+
+    def _rescued(self, error: SafedistError) -> SafedistError:
+        step, path = self._state.progress.step, self._run / format.WEIGHTS
+        return SafedistError(f"{error}\nThe weights of step {step} are in {path}, for init_from.")
 
     def report_failure(self, *, wait: bool = False) -> None:
         if self._pending and (wait or self._pending.done()) and (problem := self._wait()):
@@ -109,13 +114,16 @@ class Checkpointer:
             format.write(checkpoint._replace(weights=weights), self._run / "checkpoints", frozen)
             prune(self._run, self._state.config.keep_checkpoints, self._state.config.monitor_mode)
         except (OSError, RuntimeError, SafetensorError) as error:
-            # torch.save hides the OSError of a full disk behind an error of its own.
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            return (
-                f"the checkpoint of step {checkpoint.step} could not be written to {self._run}: {cause}\n"
-                "Earlier checkpoints are untouched. Free some space, or check the folder's permissions."
-            )
+            return self._failure(checkpoint.step, error)
         return None
+
+    def _failure(self, step: int, error: Exception) -> str:
+        # torch.save hides the OSError of a full disk behind an error of its own.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        return (
+            f"the checkpoint of step {step} could not be written to {self._run}: {cause}\n"
+            "Earlier checkpoints are untouched. Free some space, or check the folder's permissions."
+        )
 
     def _write_out(self) -> None:
         if problem := self._wait():
@@ -130,7 +138,19 @@ class Checkpointer:
                 weights = self._staging.copy(split_state(average.model)[0], "weights", contiguous=True)
                 format.write_weights(weights, self._run / format.AVERAGE)
         except (OSError, SafetensorError) as error:
-            raise SafedistError(
-                f"cannot write {self._run / format.WEIGHTS}: {error}\n"
-                "The last checkpoint is whole. Free some space, and resume to write the file."
-            ) from None
+            raise SafedistError(self._unwritten(error)) from None
+
+    def _unwritten(self, error: Exception) -> str:
+        return (
+            f"cannot write {self._run / format.WEIGHTS}: {error}\n"
+            "The last checkpoint is whole. Free some space, and resume to write the file."
+        )
+
+
+def checkpointer_for(state: RunState) -> Checkpointer:
+    if not state.strategy.divides_state:
+        return Checkpointer(state)
+    # torch.distributed.checkpoint takes a second to import.
+    from safedist._checkpoint.divided import DividedCheckpointer
+
+    return DividedCheckpointer(state)

@@ -38,12 +38,12 @@ def tidy(run: Path) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def newest_whole(run: Path) -> tuple[Checkpoint | None, list[str]]:
+def newest_whole(run: Path, *, lazily: bool = False) -> tuple[Checkpoint | None, list[str]]:
     """The newest checkpoint that can be read, and what is wrong with each newer one."""
     damage: list[str] = []
     for folder in reversed(list_checkpoints(run / "checkpoints")):
         try:
-            return format.read(folder), damage
+            return format.read(folder, lazily=lazily), damage
         except DamagedError as error:
             damage.append(str(error))
     return None, damage

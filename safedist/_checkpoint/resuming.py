@@ -8,27 +8,36 @@ from safedist._checkpoint import format
 from safedist._checkpoint.contents import restore_for_inference
 from safedist._checkpoint.folder import best_checkpoint, newest_whole
 from safedist._checkpoint.format import Checkpoint, list_checkpoints
-from safedist._checkpoint.values import revive
+from safedist._checkpoint.values import fetched, revive
 from safedist._checkpoint.weights import load_exactly, read_weights
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import broadcast_object, gather_objects, on_every_rank, on_rank
 from safedist._runtime.notices import warn
+from safedist._runtime.randomness import CPU
 from safedist._state import RunState
 from safedist.errors import SafedistError
 
 
-def find_checkpoint(run: Path, resume: str | Path | None) -> Checkpoint | None:
+def find_checkpoint(state: RunState, resume: str | Path | None) -> Checkpoint | None:
     """One rank on each machine looks, and the one that has the newest whole checkpoint sends it to all."""
+    run, lazily = Path(state.config.output_dir or ""), state.strategy.divides_state
     is_scout = world.local_rank() == 0 or world.rank() == 0
-    found, damage = on_every_rank("looking for checkpoints", lambda: _look(run, resume) if is_scout else (None, []))
+    found, damage = on_every_rank(
+        "looking for checkpoints", lambda: _look(run, resume, lazily) if is_scout else (None, [])
+    )
     reports = gather_objects("the checkpoints found", (found.step if found else -1, damage))
     steps = [step for step, _ in reports]
     problems = "\n".join(dict.fromkeys(line for _, lines in reports for line in lines))
     if max(steps) >= 0:
         if problems:
             warn(f"{problems}\nResuming from the checkpoint of step {max(steps)} instead.")
-        return broadcast_object("the checkpoint", found, source=steps.index(max(steps)))
+        if lazily:
+            return _open_everywhere(found.folder if found and found.step == max(steps) else None)
+        source = steps.index(max(steps))
+        return broadcast_object(
+            "the checkpoint", _in_memory(found) if found and world.rank() == source else None, source
+        )
     if problems:
         raise SafedistError(
             f"there is no whole checkpoint to resume from.\n{problems}\n"
@@ -39,9 +48,27 @@ def find_checkpoint(run: Path, resume: str | Path | None) -> Checkpoint | None:
     return None
 
 
-def _look(run: Path, resume: str | Path | None) -> tuple[Checkpoint | None, list[str]]:
+def _in_memory(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint._replace(weights=fetched(checkpoint.weights), state=fetched(checkpoint.state))
+
+
+def _open_everywhere(found: Path | None) -> Checkpoint:
+    """Each rank will read its own share."""
+    folders = [folder for folder in gather_objects("the checkpoint's folder", found) if folder]
+
+    def open_own() -> Checkpoint:
+        for folder in filter(Path.is_dir, folders):
+            return format.read(folder, lazily=True, is_checked=True)
+        raise SafedistError(
+            f"rank {world.rank()} cannot see {folders[0]}. With shard, every rank reads the checkpoint."
+        )
+
+    return on_every_rank("opening the checkpoint", open_own)
+
+
+def _look(run: Path, resume: str | Path | None, lazily: bool) -> tuple[Checkpoint | None, list[str]]:
     if resume == "auto":
-        return newest_whole(run)
+        return newest_whole(run, lazily=lazily)
     path = None if resume is None else Path(resume).expanduser()
     is_own = path is not None and (not path.exists() or path.resolve().is_relative_to(run.resolve()))
     if not is_own and list_checkpoints(run / "checkpoints"):
@@ -51,7 +78,9 @@ def _look(run: Path, resume: str | Path | None) -> tuple[Checkpoint | None, list
         )
     if path is None or not path.is_dir():
         return None, []
-    return newest_whole(path) if (path / "checkpoints").is_dir() else (format.read(path), [])
+    return (
+        newest_whole(path, lazily=lazily) if (path / "checkpoints").is_dir() else (format.read(path, lazily=lazily), [])
+    )
 
 
 def load_run(state: RunState, run: Path, which: str | None, ema: bool) -> None:
@@ -67,7 +96,7 @@ def load_run(state: RunState, run: Path, which: str | None, ema: bool) -> None:
     if ema:
         if not state.average or not average:
             raise SafedistError(f"{source} has no averaged weights. Train with run.ema_decay set, or leave --ema out.")
-        state.average.replace_the_model()
+        state.average.swap()
         state.average = None
 
 
@@ -98,6 +127,12 @@ def _resolve(state: RunState, run: Path, source: str | Path) -> Path:
 
 
 def _checkpoint_at(source: Path) -> Checkpoint | None:
+    """Without the optimizers' state, which only training needs."""
+    checkpoint = _choose_checkpoint(source)
+    return checkpoint and _in_memory(checkpoint._replace(state=checkpoint.state | {"optimizers": None}))
+
+
+def _choose_checkpoint(source: Path) -> Checkpoint | None:
     if (source / format.MANIFEST).exists():
         return format.read(source)
     if not source.is_dir():
@@ -118,4 +153,4 @@ def _read_average(source: Path) -> dict[str, Any] | None:
 def _load_bare(state: RunState, source: Path, weights: Any, extras: Any, average: Any) -> None:
     load_exactly(state.model, weights, revive(extras or {}, state.device), source)
     if state.average:
-        state.average.load_state_dict(revive(average, state.device))
+        state.average.load_state_dict(revive(average, CPU))

@@ -2,7 +2,10 @@
 
 import io
 import pickle
+from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,10 +13,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safedist._compat import is_sharded
 from safedist._wording import listing
 from safedist.errors import SafedistError
 
 _ARRAY, _PATH, _ON_DEVICE = "safedist.ndarray", "safedist.path", "safedist.on_device"
+STORED = "safedist.stored"
+
+
+@dataclass
+class Stored(ABC):
+    """A tensor that is still on the disk, where a rank can read only the rows that it needs."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @abstractmethod
+    def copy_to(self, target: Tensor) -> Tensor: ...
+
+
+def mapped(value: Any, function: Callable[[Any, tuple[Any, ...]], Any], path: tuple[Any, ...] = ()) -> Any:
+    """With `function(item, path)` for each item that is not a container."""
+    if isinstance(value, dict) and STORED not in value:
+        steps = ((key, item, path if key == _ON_DEVICE else (*path, key)) for key, item in value.items())
+        return type(value)({key: mapped(item, function, inner) for key, item, inner in steps})
+    if type(value) in (list, tuple):
+        return type(value)(mapped(item, function, (*path, index)) for index, item in enumerate(value))
+    return function(value, path)
+
+
+def fetched(state: Any, like: Tensor | None = None) -> Any:
+    """With every tensor in memory. If `like` is sharded, so is each that has its shape."""
+
+    def fetch(value: Any, _: Any) -> Any:
+        if not isinstance(value, Stored | Tensor):
+            return value
+        if like is not None and is_sharded(like) and value.shape == like.shape:
+            target = torch.empty_like(like, dtype=value.dtype)
+            return value.copy_to(target) if isinstance(value, Stored) else target.copy_(value)
+        if isinstance(value, Stored):
+            return value.copy_to(torch.empty(value.shape, dtype=value.dtype, device="cpu"))
+        return value
+
+    return mapped(state, fetch)
 
 
 def saveable(state: Any, name: str) -> Any:

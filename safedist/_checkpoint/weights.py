@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from safedist._checkpoint.folder import newest_whole
 from safedist._checkpoint.format import MANIFEST, WEIGHTS, load_tensors, read
+from safedist._checkpoint.values import fetched
 from safedist._runtime.notices import warn
 from safedist._wording import listing
 from safedist.errors import SafedistError
@@ -68,10 +69,10 @@ def read_weights(source: Path) -> Mapping[str, Tensor]:
     file = source / WEIGHTS if source.is_dir() else source
     if not file.is_file():
         if (source / MANIFEST).is_file():
-            return read(source).weights
+            return fetched(read(source).weights)
         checkpoint, damage = newest_whole(source)
         if checkpoint:
-            return checkpoint.weights
+            return fetched(checkpoint.weights)
         if damage:
             raise SafedistError("\n".join([f"{source} has no whole checkpoint.", *damage]))
         raise SafedistError(f"there are no weights at {source}. Give a run folder, a checkpoint or a weights file.")

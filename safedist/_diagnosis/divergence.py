@@ -35,7 +35,7 @@ def explain_divergence(state: RunState, window: Window) -> SafedistError:
     symptoms, history = _Symptoms(), state.histories[window.optimizer]
     # The scale has already been halved.
     scale = history.fp16_scale * 2 if window.precision == "fp16" else 1.0
-    with rehearsing(state, window), uncompiled(), _watching(state.model, symptoms):
+    with rehearsing(state, window), uncompiled(), _watching(state, symptoms):
         for part in pieces(state, window, history.reading):
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
             with window.forward(part, history.reading) as terms:
@@ -71,7 +71,7 @@ def _summarise(all_symptoms: list[_Symptoms]) -> list[str]:
 
 
 @contextmanager
-def _watching(model: nn.Module, symptoms: _Symptoms) -> Iterator[None]:
+def _watching(state: RunState, symptoms: _Symptoms) -> Iterator[None]:
     def see_output(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         symptoms.outputs_seen += 1
         if symptoms.first_output is None and not _is_finite(output):
@@ -82,11 +82,11 @@ def _watching(model: nn.Module, symptoms: _Symptoms) -> Iterator[None]:
             symptoms.first_gradient = owner_of(name)
 
     with ExitStack() as hooks:
-        for name, module in modules_that_take_hooks(model):
+        for name, module in modules_that_take_hooks(state.model):
             hooks.enter_context(module.register_forward_hook(partial(see_output, name)))
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                hooks.enter_context(parameter.register_hook(partial(see_gradient, name)))
+        for name, parameter in state.model.named_parameters():
+            if (used := state.strategy.in_graph(parameter)).requires_grad:
+                hooks.enter_context(used.register_hook(partial(see_gradient, name)))
         yield
 
 

@@ -11,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import gather_objects, require_agreement
-from safedist._runtime.fingerprints import tensor_fingerprint
 from safedist._runtime.randomness import stream_marks
 from safedist._state import RunState
 from safedist._wording import name_ranks
@@ -85,7 +84,8 @@ class DriftWatch:
         if world.size() == 1 or not parameters:
             return
         with phase("comparing the ranks' weights"):
-            prints = torch.stack([tensor_fingerprint(value).to(self._state.device) for value in parameters.values()])
+            strategy, device = self._state.strategy, self._state.device
+            prints = torch.stack([strategy.fingerprint(value).to(device) for value in parameters.values()])
             facts = {name: f"fingerprint {n % 2**64:016x}" for name, n in zip(parameters, prints.tolist(), strict=True)}
             try:
                 require_agreement(f"the weights at step {now.step}: they have drifted apart", facts, "")

@@ -8,6 +8,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor, nn
 
+from safedist._compat import local
 from safedist._data.parts import Part
 from safedist._diagnosis.dataflow import Dataflow, Path
 from safedist._parallel.strategy import take_gradients
@@ -109,9 +110,10 @@ def _observe(state: RunState, parameters: dict[str, nn.Parameter], window: Windo
 
 
 def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Part, history: History) -> Observation:
-    flow = Dataflow(parameters)
+    flow = Dataflow({name: window.strategy.in_graph(parameter) for name, parameter in parameters.items()})
+    watching = window.strategy.watching_gradients(list(parameters.values()), _reach_of)
     observation = Observation(last_use=flow.last_use)
-    with window.forward(part, history.reading, flow) as terms:
+    with watching as take_reaches, window.forward(part, history.reading, flow) as terms:
         keys = observation.keys = {*terms, *terms.carried} if part.samples else set()
         if part.relay is None:
             # Every rank goes through every term, because another rank's backward may need this one's collectives.
@@ -120,8 +122,10 @@ def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Par
         for key in sorted(keys):
             term = terms.get(key)
             take_gradients(window.inventory.parameters)
+            take_reaches()
             Backward(terms.roots(key)).run(retain_graph=True)
-            trace = TermTrace({name: _reach_of(value.grad) for name, value in parameters.items()})
+            reaches = zip(parameters, take_reaches(), strict=True)
+            trace = TermTrace({name: max(own, default=Reach.NONE) for name, own in reaches})
             if term:
                 trace.is_detached = not any(root.requires_grad for root in terms.roots(key))
                 trace.count = part.samples if term.count is None else float(term.count)
@@ -133,21 +137,21 @@ def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Par
     return observation
 
 
-def _reach_of(gradient: Tensor | None) -> Reach:
-    if gradient is None:
-        return Reach.NONE
+def _reach_of(gradient: Tensor) -> Reach:
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     return Reach.NON_FINITE if not values.isfinite().all() else Reach.REACHED if values.any() else Reach.ZERO
 
 
 @contextmanager
 def _zero_weights_nudged(model: nn.Module) -> Iterator[None]:
-    zero = [(value, value.data) for value in model.parameters() if value.requires_grad and not value.any()]
+    trained = [local(parameter).data for parameter in model.parameters() if parameter.requires_grad]
+    are_set = gather_objects("the weights that are zero", [bool(values.any()) for values in trained])
+    zero = [(values, values.clone()) for values, *flags in zip(trained, *are_set, strict=True) if not any(flags)]
     generator = torch.Generator().manual_seed(0)
-    for parameter, data in zero:
-        parameter.data = torch.empty_like(data).copy_(0.01 + 0.01 * torch.rand(data.shape, generator=generator))
+    for values, _ in zero:
+        values.copy_(0.01 + 0.01 * torch.rand(values.shape, generator=generator))
     try:
         yield
     finally:
-        for parameter, data in zero:
-            parameter.data = data
+        for values, zeros in zero:
+            values.copy_(zeros)

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from safedist._compat import all_groups
+from safedist._memory import bytes_in_use
 from safedist._runtime import notices
 from safedist._runtime.communication import gather_objects
 from safedist._wording import name_ranks
@@ -86,20 +87,11 @@ class LeakWatch:
         _malloc_trim()(0)
         process = psutil.Process()
         groups = len(all_groups())
-        gpu = _bytes_allocated(self._device)
+        gpu = 0 if self._device.type == "cpu" else bytes_in_use(self._device)
         memory = process.memory_info()
         # Pages of mapped files, such as a dataset's, are only a cache.
         host = memory.rss - getattr(memory, "shared", 0)
         return groups, process.num_threads(), process.num_fds(), host / _MEGABYTE, gpu / _MEGABYTE
-
-
-def _bytes_allocated(device: torch.device) -> int:
-    if device.type == "cpu":
-        return 0
-    try:
-        return torch.accelerator.memory_allocated(device)
-    except RuntimeError:  # Its allocator does not report to torch.accelerator.
-        return getattr(torch.get_device_module(device), "memory_allocated", lambda _: 0)(device)
 
 
 def steady_rate(levels: Sequence[float], least_rate: float) -> float:

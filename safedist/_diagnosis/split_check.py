@@ -149,7 +149,8 @@ def _check_part(
     found = list(compare(parts, whole, _EXACT if dtypes == {torch.float64} else _SUSPECT))
     if found:
         found = list(compare(parts, whole, _HALF if is_half else _SINGLE))
-        if sum(parameter.numel() for parameter in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64:
+        is_small = sum(parameter.numel() for parameter in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64
+        if is_small and not state.strategy.divides_gradients:
             with suppress(CannotTellError):
                 found = list(compare(*passes(trial._replace(precision="float64")), _EXACT))
     if not found:

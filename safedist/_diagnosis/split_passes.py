@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from safedist._compat import BatchNorm, Inventory, unseen_by_modes
+from safedist._compat import BatchNorm, Inventory, is_sharded, unseen_by_modes
 from safedist._data.parts import Part, count_samples, tensors_in
 from safedist._diagnosis.exact_mode import in_float64, widened
 from safedist._diagnosis.steady import Steady, unsteady_marks
@@ -70,6 +71,8 @@ class Pass:
     collectives: set[str] = field(default_factory=set)
     mixes_samples: bool = False
     has_local_batch_norm: bool = False
+    has_changed_rows: bool = False
+    """Of a sharded weight."""
     bytes_made: int = 0
 
 
@@ -86,6 +89,8 @@ def both_passes(
     trial = trial._replace(with_gradients=trial.with_gradients and fits)
     if collectives - {"allreduce_", "barrier"} or (collectives and any(part.mixes_samples for part in parts)):
         raise CannotTellError("the loss uses collectives of torch.distributed, which one process cannot repeat")
+    if any(part.has_changed_rows for part in parts):
+        raise CannotTellError("the loss changes sharded weights, which one rank cannot do alone")
     if collectives:
         # With the whole batch on every rank, a mean that the program takes over the ranks is that of one process.
         everywhere = whole._replace(total=whole.total * world.size())
@@ -142,6 +147,7 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
             for piece in pieces(state, own, trial.reading, with_gradients=trial.with_gradients):
                 _measure(state, own, piece, parameters, trial, seen)
         seen.tensors = {name: summary_of(own) for name, own in traces.changed(tensors_of(state)).items()}
+        seen.has_changed_rows = bool(traces.changed({str(n): p for n, p in enumerate(parameters) if is_sharded(p)}))
         seen.collectives, seen.bytes_made = steady.collectives, steady.bytes_made
         seen.has_local_batch_norm = steady.has_local_batch_norm
         if steady.has_unknown_draws or traces.has_drawn_unseen():
@@ -154,13 +160,17 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
 def _measure(
     state: RunState, window: Window, piece: Part, parameters: list[nn.Parameter], trial: Trial, seen: Pass
 ) -> None:
-    held = state.optimizers.tensors(window.optimizer)
+    held = set(state.optimizers.tensors(window.optimizer))
     take_gradients(parameters)
-    with window.forward(piece, trial.reading) as terms:
-        if trial.with_gradients and piece.samples and any(parameter.grad is not None for parameter in held):
+    with (
+        state.strategy.watching_gradients(parameters, _probe) as take_probes,
+        window.forward(piece, trial.reading) as terms,
+    ):
+        left = take_probes()
+        if trial.with_gradients and piece.samples and held.intersection(compress(parameters, left)):
             seen.trains.add(OWN_BACKWARD.name)
             earlier = seen.terms.get(OWN_BACKWARD, (0.0, 0.0, 0))[2]
-            seen.terms[OWN_BACKWARD] = 0.0, 0.0, earlier + _probes(parameters, window.device)
+            seen.terms[OWN_BACKWARD] = 0.0, 0.0, earlier + _joined(parameters, left, window.device)
         seen.mixes_samples |= current_tape().mixes_samples
         own = keys = {*terms, *terms.carried} if piece.samples else set()
         if piece.relay is None:
@@ -172,9 +182,8 @@ def _measure(
             roots = [root for root in (total, terms.carried.get(key)) if root is not None]
             gradient = torch.zeros(())
             if trial.with_gradients:
-                take_gradients(parameters)
                 Backward(roots).run(retain_graph=True)
-                gradient = _probes(parameters, window.device)
+                gradient = _joined(parameters, take_probes(), window.device)
             if piece.samples:
                 # Without gradients, a piece's results are constants.
                 is_relayed = piece.relay is not None and bool(piece.relay.seen)
@@ -185,17 +194,21 @@ def _measure(
                 seen.terms[key] = before[0] + value, before[1] + count, before[2] + gradient
 
 
-def _probes(parameters: list[nn.Parameter], device: torch.device) -> Tensor:
-    """Some elements of each gradient."""
-    found = []
+def _stride(tensor: Tensor) -> int:
+    return tensor.numel() // _PROBES | 1
+
+
+def _probe(gradient: Tensor) -> Tensor | float:
+    """Some of its elements."""
     with unseen_by_modes():
-        for parameter in parameters:
-            stride, gradient = parameter.numel() // _PROBES | 1, parameter.grad
-            if gradient is None or gradient.layout != torch.strided:
-                found.append(parameter.new_zeros(len(range(0, parameter.numel(), stride))))
-            else:
-                found.append(gradient.reshape(-1)[::stride].clone())
-        return torch.cat([values.real.to(device, torch.float64) for values in found]).cpu()
+        return gradient.reshape(-1)[:: _stride(gradient)].clone() if gradient.layout == torch.strided else 0.0
+
+
+def _joined(parameters: list[nn.Parameter], probes: list[list[Any]], device: torch.device) -> Tensor:
+    with unseen_by_modes():
+        lengths = (len(range(0, parameter.numel(), _stride(parameter))) for parameter in parameters)
+        found = (sum(own, torch.zeros(length, device=device)) for own, length in zip(probes, lengths, strict=True))
+        return torch.cat([values.real.to(torch.float64) for values in found]).cpu()
 
 
 def tensors_of(state: RunState) -> dict[str, Tensor]:
@@ -206,6 +219,7 @@ def tensors_of(state: RunState) -> dict[str, Tensor]:
         if not isinstance(module, BatchNorm)
         for name, tensor in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
         if tensor.layout == torch.strided and not tensor.is_quantized and not nn.parameter.is_lazy(tensor)
+        if not is_sharded(tensor)
     }
 
 

@@ -122,7 +122,7 @@ class _Recorder(Watcher):
             with float64_by_default(), self._steady():
                 yield [part._replace(batch=widened(part.batch)) for part in parts]
             tensors = self._state.model.state_dict().items()
-            stage.tables["weights"] = {name: value for name, value in tensors if isinstance(value, Tensor)}
+            stage.tables["weights"] = {name: value.clone() for name, value in tensors if isinstance(value, Tensor)}
         if progress.step < self._steps and not progress.stop_requested:
             return
         if self._trainer.val_loader is not None:

@@ -19,7 +19,6 @@ from safedist._evaluation.tally import Metrics, Tally, adopt
 from safedist._runtime import notices
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import barrier, gather_numbers, gather_objects
-from safedist._runtime.failures import note_memory_cures
 from safedist._runtime.randomness import streams_preserved
 from safedist._runtime.signals import Interrupted
 from safedist._state import RunState
@@ -89,6 +88,7 @@ class Evaluator:
         state = self._state
         modules = nn.ModuleList(state.modules.values())
         with (
+            state.running(),
             phase("evaluating", mode="evaluation", samples=1, relay=None),
             torch.no_grad(),
             streams_preserved(state.device),
@@ -123,11 +123,10 @@ class Evaluator:
         rows = piece_rows(part.samples, state.piece_size.samples)
         for piece in (cut_out(part, own, feed.has_fields_only) for own in rows) if len(rows) > 1 else [part]:
             try:
-                with autocast(state.device, state.config.precision):
+                with state.strategy.forward(), autocast(state.device, state.config.precision):
                     results.append(function(piece.batch))
             except Exception as error:
                 note_size(error, piece)
-                note_memory_cures(error)
                 raise
         return results
 

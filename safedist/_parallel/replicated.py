@@ -33,7 +33,8 @@ class Replicated(Strategy):
         self._batch_norm = GlobalBatchNorm(self._model)
 
     def prepare(self) -> None:
-        model = self._model.to(self._device)
+        super().prepare()
+        model = self._model
         tensors = dict(sorted((*model.named_parameters(), *model.named_buffers()), key=lambda entry: entry[0]))
         # A lazy module gets its weights, and rank 0's values, before the first update.
         tensors = {name: tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}

@@ -28,6 +28,8 @@ class Tape:
     """Of the collectives so far, or zero if there were none."""
     nodes: list[Any] = field(default_factory=list)
     """For each collective, the node that runs its backward: its own, that of a reentrant checkpoint, or None."""
+    spans: list[tuple[int, int, Callable[..., None]]] = field(default_factory=list)
+    """For each call of a sharded block: the creation numbers of its nodes, and what must run before any of them."""
     _results: dict[str, list[tuple[Tensor, Any]]] = field(default_factory=dict)
 
     def once(self, label: str, local: Tensor, exchange: Callable[[], Any]) -> Any:
@@ -76,6 +78,7 @@ def recording() -> Iterator[Tape]:
         _tapes.pop()
         # The nodes refer to the tape, so this would be a cycle that keeps the activations alive.
         tape.nodes.clear()
+        tape.spans.clear()
         tape._results.clear()
 
 
@@ -97,10 +100,13 @@ class Backward:
         self._earliest_use: dict[Any, int] = dict.fromkeys(accumulators, _UNUSED)
         self._reached: set[Any] = {None}
         communicates = any(tape.checksum for tape in _tapes)
-        if self.loss is not None and (accumulators or communicates):
+        spans = [span for tape in _tapes for span in tape.spans]
+        if self.loss is not None and (accumulators or communicates or spans):
             self._walk(self.loss.grad_fn, timed=communicates)
         if communicates:
             self._agree([node for tape in _tapes for node in tape.nodes])
+        if spans:
+            self._announce(spans)
 
     def run(self, *, retain_graph: bool = False) -> None:
         starts: dict[Any, Any] = dict(map(zero_gradient_for, self._other_starts))
@@ -129,6 +135,14 @@ class Backward:
                 if earlier not in reached:
                     reached.add(earlier)
                     pending.append(earlier)
+
+    def _announce(self, spans: list[tuple[int, int, Callable[..., None]]]) -> None:
+        """FSDP2 watches a block's outputs, but backward may enter elsewhere: at a loss that the block has kept."""
+        nodes = sorted(self._reached - {None}, key=creation_number)
+        for start, end, prepare in spans:
+            after = bisect.bisect_left(nodes, end, key=creation_number)
+            if after and creation_number(nodes[after - 1]) >= start:
+                nodes[after - 1].register_prehook(prepare)
 
     def _agree(self, nodes: list[Any]) -> None:
         while True:

@@ -59,8 +59,11 @@ def train(recipe: Recipe, resume: str | None) -> None:
     if trainer.device.type == "cpu":
         keep_freed_memory()
     scores = trainer.fit(resume=resume)
+    # Rank 0 needs the others' rows of a sharded model.
+    with trainer._running():
+        if trainer.rank == 0:
+            _predict_samples(trainer, getattr(builder.data, "samples", None))
     if trainer.rank == 0:
-        _predict_samples(trainer, getattr(builder.data, "samples", None))
         print(json.dumps(strict(scores)), flush=True)
 
 

@@ -19,13 +19,15 @@ def predict_alone(trainer: Any, inputs: list[Path], out: Path) -> None:
 
 
 def predict(trainer: Any, inputs: list[Path], out: Path) -> None:
-    if _shares_its_work(trainer):
-        with _one_thread():
-            trainer._predict_into(inputs, out, getattr(trainer, _SHARED))
-    elif world.rank() == 0:
-        if world.size() > 1:
-            notices.say(f"One process predicts. To share the work, give {type(trainer).__name__} a {_SHARED} method.")
-        predict_alone(trainer, inputs, out)
+    with trainer._running():
+        if _shares_its_work(trainer):
+            with _one_thread():
+                trainer._predict_into(inputs, out, getattr(trainer, _SHARED))
+        elif world.rank() == 0:
+            if world.size() > 1:
+                kind = type(trainer).__name__
+                notices.say(f"One process predicts. To share the work, give {kind} a {_SHARED} method.")
+            predict_alone(trainer, inputs, out)
 
 
 def _shares_its_work(trainer: Any) -> bool:

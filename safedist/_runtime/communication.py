@@ -35,7 +35,8 @@ class AbandonedError(Exception):
     """Another rank has failed inside `giving_up_together`."""
 
 
-_is_cautious = False
+_is_cautious = _is_meeting = False
+_helper: Callable[[Sequence[int]], None] | None = None
 
 
 @contextmanager
@@ -47,29 +48,59 @@ def giving_up_together() -> Iterator[None]:
         yield
         proceed_together("done")
     except Exception:
-        with suppress(AbandonedError):
-            proceed_together("failed")
+        if _is_cautious:
+            with suppress(AbandonedError):
+                proceed_together("failed")
         raise
     finally:
         _is_cautious = False
 
 
-def proceed_together(state: str = "going on") -> None:
-    global _is_cautious
-    if _is_cautious and world.size() > 1:
-        _is_cautious = False
-        if len(set(gather_number("a trial", tag_of(state)))) > 1 or state == "failed":
+@contextmanager
+def taking_requests(helper: Callable[[Sequence[int]], None]) -> Iterator[None]:
+    """In here a rank may ask for a collective that the others do not need. It costs a message before each one.
+
+    Where the ranks' requests differ, each calls `helper` with all of them, to join in the first. Zero stands for none.
+    """
+    global _helper
+    outer, _helper = _helper, helper
+    try:
+        yield
+    finally:
+        _helper = outer
+
+
+def proceed_together(state: str = "going on", request: int = 0) -> None:
+    """Returns when every rank is about to enter the same collective."""
+    global _is_cautious, _is_meeting
+    while (_is_cautious or _helper) and not _is_meeting and world.size() > 1:
+        _is_meeting = True
+        try:
+            rows = gather_numbers("a sharded block" if _helper else "a trial", tag_of(state), request)
+        finally:
+            _is_meeting = False
+        states, requests = zip(*rows, strict=True)
+        if tag_of("failed") in states or (len(set(states)) > 1 and not any(requests)):
+            _is_cautious = False
             raise AbandonedError
-        _is_cautious = True
+        if _helper is None or len(set(requests)) == 1:
+            return
+        _helper(requests)
 
 
-def _start(operation: Callable[..., Any], purpose: Purpose, device: torch.device, *arguments: Any) -> Collective:
-    proceed_together()
+def _start(
+    operation: Callable[..., Any], purpose: Purpose, device: torch.device, *arguments: Any, request: int = 0
+) -> Collective:
+    proceed_together(request=request)
     group = world.own_group(purpose, device)
     name = f"safedist {group.group_name}"
     number = now.collectives_entered[name] = now.collectives_entered.get(name, 0) + 1
     work = now.latest_work = operation(*arguments, group=group, async_op=True)
     return Collective(work, name, number, operation.__name__)
+
+
+def on_request(request: int, operation: Callable[..., Any], result: torch.Tensor, own: torch.Tensor) -> None:
+    finish(_start(operation, "gradients", own.device, result, own, request=request))
 
 
 def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Collective:

@@ -19,10 +19,6 @@ from safedist.errors import SafedistError
 
 REPORT_FOLDER_VARIABLE = "SAFEDIST_REPORT_FOLDER"
 _LOST_CONNECTION = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error \[")
-_MEMORY_CURES = (
-    "The memory ran out. These settings need less, and give the same result: micro_batch_size (a number, or 'auto') "
-    "and recompute. The last checkpoint is sound."
-)
 
 # The watchdog sets this. It offers a report to all ranks, and returns the one that came first.
 claim_first: Callable[[str], str] | None = None
@@ -41,11 +37,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     is_torchs = isinstance(error, RuntimeError) and not isinstance(error, SafedistError)
     is_said = is_torchs and any(word in str(error) for word in words)
     return is_said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-
-
-def note_memory_cures(error: BaseException) -> None:
-    if is_out_of_memory(error) and _MEMORY_CURES not in getattr(error, "__notes__", ()):
-        error.add_note(_MEMORY_CURES)
 
 
 def describe(error: BaseException) -> str:

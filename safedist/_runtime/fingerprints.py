@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from safedist._compat import tree_leaves
+from safedist._compat import local, tree_leaves
 
 _CHUNK = 2**18
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,12 +37,19 @@ def tensor_fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     return total
 
 
+def quick_checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain sum of its bits. It misses a change of order, but reads the memory once and writes none."""
+    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    kind = _INTEGERS[values.element_size()]
+    return values.view(kind).sum(dtype=kind).long()
+
+
 def fingerprint(value: Any) -> int:
     """A 32-bit number for nested containers. Objects that are not tensors, arrays, numbers or text are passed over."""
     digest = 0
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
-            leaf = int(tensor_fingerprint(leaf))
+            leaf = int(tensor_fingerprint(local(leaf)))
         elif isinstance(leaf, Mapping):
             # torch's pytrees open only the mappings that they know, and a tokenizer's output is not one.
             leaf = fingerprint(dict(leaf))

@@ -67,14 +67,14 @@ def is_pretending() -> bool:
 
 
 @contextmanager
-def pretending_to_be_alone() -> Iterator[None]:
+def pretending_to_be_alone(is_pretending: bool = True) -> Iterator[None]:
     """In here this rank is the one process that the job must equal."""
     global _is_pretending
-    _is_pretending = True
+    outer, _is_pretending = _is_pretending, is_pretending
     try:
         yield
     finally:
-        _is_pretending = False
+        _is_pretending = outer
 
 
 def local_rank() -> int:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from safedist._compat import gradient_hooks, multiply_all
+from safedist._compat import gradient_hooks, local, multiply_all
 from safedist._parallel.strategy import Reducer, put_gradients, take_gradients
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
@@ -40,7 +40,7 @@ class Gradients:
         return self._summed
 
     def are_finite(self, their_sum: float) -> bool:
-        return _all_finite(self._summed, their_sum)
+        return self._reducer.on_all_ranks(_all_finite(self._summed, their_sum))
 
     def finish(self, factor: float, terms: list[TermKey], unused: list[bool], are_finite: bool) -> bool:
         """Puts the true gradients on the parameters, and runs their hooks. Returns whether they are then finite."""
@@ -54,8 +54,8 @@ class Gradients:
                 _run_hooks(hooked)
         if not hooked and not is_changed:
             return are_finite
-        gradients = [parameter.grad for parameter in self._reducer.parameters if parameter.grad is not None]
-        return _all_finite(gradients, float(sum_of_all(gradients, self._device)))
+        gradients = [local(parameter.grad) for parameter in self._reducer.parameters if parameter.grad is not None]
+        return self._reducer.on_all_ranks(_all_finite(gradients, float(sum_of_all(gradients, self._device))))
 
     def _hand_over(self, terms: list[TermKey], unused: list[bool], are_finite: bool) -> bool:
         """Returns whether that has changed their values."""

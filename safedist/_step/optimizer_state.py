@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
+from safedist._parallel.strategy import held_by
 from safedist._runtime.holdings import generators_among, set_state, state_of
 from safedist._runtime.notices import warn
 from safedist._step.optimizers import Optimizers
@@ -55,12 +56,14 @@ class OptimizerState:
                 for name, own in optimizers
             },
             "generators": {name: list(map(state_of, _generators_of(own))) for name, own in optimizers},
-            "dtypes": {name: [str(p.dtype) for p in _held(own)] for name, own in optimizers},
+            "dtypes": {name: [str(p.dtype) for p in held_by(own)] for name, own in optimizers},
         }
 
     def lacks_parameters(self, state: dict[str, Any]) -> bool:
         saved = state["parameters"]
-        return any(sum(map(len, groups)) > len(_held(self._optimizers.by_name[name])) for name, groups in saved.items())
+        return any(
+            sum(map(len, groups)) > len(held_by(self._optimizers.by_name[name])) for name, groups in saved.items()
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.begin()
@@ -171,10 +174,6 @@ def _add_missing_state(optimizer: Optimizer) -> None:
                 optimizer.state[parameter][key] = torch.zeros_like(parameter)
 
 
-def _held(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _generators_of(optimizer: Optimizer) -> list[Any]:
     """One that adds noise needs its own to stay alike on all ranks, and its state dict leaves that out."""
     return generators_among(vars(optimizer).values())
@@ -183,7 +182,7 @@ def _generators_of(optimizer: Optimizer) -> list[Any]:
 def _lay_out_state(optimizer: Optimizer, saved: dict[str, Any], dtypes: list[str] | None) -> None:
     """torch casts all state to its parameter's dtype, and leaves its strides, which a fused kernel never checks."""
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
-    for index, (number, parameter) in enumerate(zip(numbers, _held(optimizer), strict=False)):
+    for index, (number, parameter) in enumerate(zip(numbers, held_by(optimizer), strict=False)):
         own, was = optimizer.state.get(parameter, {}), saved.get("state", {}).get(number, {})
         for key, value in own.items():
             if not isinstance(value, Tensor) or value.layout != torch.strided:

@@ -12,23 +12,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from safedist._parallel.strategy import Strategy, held_by
 from safedist._runtime.communication import require_agreement
 from safedist._wording import counted, listing, suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 SOLE_NAME = "default"
+TRAINING_WEIGHTS = "safedist.training_weights"
 
 
 class Optimizers:
-    def __init__(self, optimizer: Any, scheduler: Any, config: TrainerConfig) -> None:
+    def __init__(self, optimizer: Any, scheduler: Any, config: TrainerConfig, strategy: Strategy) -> None:
         named = dict(optimizer) if isinstance(optimizer, Mapping) else {SOLE_NAME: optimizer}
         if optimizer is None:
             named = {}
         elif not named or not all(isinstance(value, Optimizer) for value in named.values()):
             raise SafedistError("optimizer must be a torch.optim.Optimizer, or a mapping from names to optimizers.")
         self.by_name: Mapping[str, Optimizer] = MappingProxyType(named)
-        self._interval, self._precision = config.scheduler_interval, config.precision
+        self._interval, self._precision, self._shard = config.scheduler_interval, config.precision, config.shard
+        self._strategy = strategy
         self.schedulers = _match_schedulers(scheduler, named)
         self._updated_this_epoch: set[str] = set()
         self._advances, self._epochs = dict.fromkeys(self.schedulers, 0), 0
@@ -43,7 +46,6 @@ class Optimizers:
             own for own in named.values() if all(callable(getattr(own, mode, None)) for mode in ("train", "eval"))
         ]
         self._is_training = False
-        self._training_weights: list[Tensor] = []
         for name in self._with_closures:
             self.check_closure(name, True)
         for schedule in self.schedulers.values():
@@ -75,6 +77,11 @@ class Optimizers:
         kinds = listing(type(self.by_name[key]).__name__ for key in names)
         if with_closure is False:
             raise SafedistError(f"the step of {kinds} requires a closure. Leave closure=False out.")
+        if self._strategy.divides_state:
+            raise SafedistError(
+                f"shard={self._shard!r} cannot work with {kinds}: a step that takes a closure couples all the "
+                "parameters.\nSet shard='none'."
+            )
         if self._precision == "fp16":
             raise SafedistError(
                 f"{kinds} takes a closure, and so cannot skip a step whose gradients overflow under precision='fp16'.\n"
@@ -85,7 +92,7 @@ class Optimizers:
 
     def step(self, name: str | None, closure: Callable[[], Any], with_closure: bool | None) -> None:
         for key in self.names_for(name):
-            self.by_name[key].step(*[closure] * bool(with_closure or key in self._with_closures))
+            self._strategy.step(self.by_name[key], *[closure] * bool(with_closure or key in self._with_closures))
             self._updated_this_epoch.add(key)
             if self._interval == "step" or key in self._counting:
                 self._advance(key)
@@ -115,22 +122,28 @@ class Optimizers:
 
     def train(self) -> None:
         """A schedule-free optimizer keeps other weights in the model for training than for use."""
-        if self._with_modes and not self._is_training:
-            self._is_training = True
-            for optimizer in self._with_modes:
+        if self._is_training:
+            return
+        self._is_training = True
+        for optimizer in self._with_modes:
+            with self._strategy.own_share(optimizer):
                 optimizer.train()
-            # The way there and back rounds, and a run must not depend on when it was saved.
-            for parameter, exact in zip(self._switched(), self._training_weights, strict=False):
-                noise = 64 * torch.finfo(exact.dtype).eps * exact.abs().max()
-                if parameter.shape == exact.shape and ((parameter - exact).abs() <= noise).all():
-                    parameter.detach().copy_(exact)
-            self._training_weights = []
+                # The way there and back rounds, and a run must not depend on when it was saved.
+                for parameter, state in _with_state(optimizer):
+                    exact = state.pop(TRAINING_WEIGHTS, None)
+                    if exact is not None and exact.numel() and parameter.shape == exact.shape:
+                        noise = 64 * torch.finfo(exact.dtype).eps * exact.abs().max()
+                        if ((parameter - exact).abs() <= noise).all():
+                            parameter.detach().copy_(exact)
 
     def eval(self) -> None:
-        if self._is_training:
-            self._is_training = False
-            self._training_weights = [parameter.detach().clone() for parameter in self._switched()]
-            for optimizer in self._with_modes:
+        if not self._is_training:
+            return
+        self._is_training = False
+        for optimizer in self._with_modes:
+            with self._strategy.own_share(optimizer):
+                for parameter, state in _with_state(optimizer):
+                    state[TRAINING_WEIGHTS] = parameter.detach().clone()
                 optimizer.eval()
 
     @contextmanager
@@ -142,11 +155,6 @@ class Optimizers:
         finally:
             if was_training:
                 self.train()
-
-    def _switched(self) -> list[Tensor]:
-        return [
-            p for own in self._with_modes for group in own.param_groups for p in group["params"] if own.state.get(p)
-        ]
 
     def follow_score(self, score: float) -> None:
         for scheduler in self.schedulers.values():
@@ -190,7 +198,6 @@ class Optimizers:
             "updated_this_epoch": sorted(self._updated_this_epoch),
             "advances": dict(self._advances),
             "epochs": self._epochs,
-            "training_weights": self._training_weights,
             "inner": {
                 name: {key: inner.state_dict() for key, inner in _inner(own).items()}
                 for name, own in self.by_name.items()
@@ -209,15 +216,27 @@ class Optimizers:
                     inners[key].load_state_dict(saved)
             for inner in sharing:
                 inner.param_groups = optimizer.param_groups
+            self._strategy.keep_own_state(optimizer)
         self._updated_this_epoch = set(state["updated_this_epoch"])
         self._advances, self._epochs = dict(state["advances"]), state.get("epochs", 0)
-        self._is_training, self._training_weights = False, state.get("training_weights", [])
+        self._is_training = False
+        # Earlier checkpoints have them apart from the state.
+        switched = [own for optimizer in self._with_modes for _, own in _with_state(optimizer)]
+        if not self._strategy.divides_state:
+            for own, weights in zip(switched, state.get("training_weights", ()), strict=False):
+                own[TRAINING_WEIGHTS] = weights
 
     def move_state_to_parameters(self) -> None:
         """For state that exists before the model moves, such as Adagrad's. Loading casts it to each parameter."""
         for optimizer in self.by_name.values():
             if optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _with_state(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any]]]:
+    return [
+        (parameter, optimizer.state[parameter]) for parameter in held_by(optimizer) if optimizer.state.get(parameter)
+    ]
 
 
 def _requires_argument(method: Any) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from safedist._data.cutting import cut_out, piece_rows
 from safedist._data.parts import Part
+from safedist._memory import advice_on_sharding
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import AbandonedError, gather_numbers, giving_up_together
@@ -101,7 +102,7 @@ class Attempt:
 @contextmanager
 def fitting_in_memory(state: RunState, window: Window) -> Iterator[Attempt]:
     """Under "auto", a rank that runs out of memory in here makes all leave, with a smaller size of piece."""
-    attempt, problem, is_out = Attempt(), None, False
+    attempt, problem, is_out, is_heavy = Attempt(), None, False, False
     if state.config.micro_batch_size != "auto":
         yield attempt
         return
@@ -113,10 +114,11 @@ def fitting_in_memory(state: RunState, window: Window) -> Iterator[Attempt]:
         pass
     except Exception as error:
         is_out = is_out_of_memory(error)
-        problem = None if is_out else error
+        problem, is_heavy = None if is_out else error, is_out and state.is_mostly_weights()
     size = state.piece_size.samples
     own = max(rows.stop - rows.start for part in window.parts for rows in piece_rows(part.samples, size))
-    are_out, have_failed, sizes = zip(*gather_numbers("running out of memory", is_out, bool(problem), own), strict=True)
+    facts = gather_numbers("running out of memory", is_out, bool(problem), own, is_heavy)
+    are_out, have_failed, sizes, are_heavy = zip(*facts, strict=True)
     if any(have_failed) or not any(are_out):
         raise problem or PeerLostError(f"another rank failed {now.describe()}, or took other collectives.")
     ranks = [rank for rank, is_out in enumerate(are_out) if is_out]
@@ -125,6 +127,8 @@ def fitting_in_memory(state: RunState, window: Window) -> Iterator[Attempt]:
         raise SafedistError(
             f"{who} ran out of memory at step {now.step} with a single sample, so no micro_batch_size fits.\n"
             "Use recompute, precision='bf16', or smaller inputs. The last checkpoint is sound."
+            + f"\n{advice_on_sharding(state.config)}"
+            * any(are_heavy)
         )
     # The traceback's frames hold the failed pass's activations.
     gc.collect()

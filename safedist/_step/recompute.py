@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -14,42 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from safedist._compat import Inventory, copy_all, forwards_replaced
 from safedist._runtime.holdings import Holdings, reachable
-from safedist._wording import listing
-from safedist.errors import SafedistError
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-
-
-def matching_modules(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
-    """The outermost modules whose name, or whose class's name, a pattern matches. A list stands for its members."""
-    modules, chosen = dict(model.named_modules()), set()
-    for pattern in patterns:
-        found = {
-            name
-            for name, module in modules.items()
-            if (name and fnmatchcase(name, pattern)) or pattern in (kind.__name__ for kind in type(module).__mro__[:-2])
-        }
-        if not found:
-            names = listing((name for name in modules if name and name.count(".") < 2), most=24)
-            kinds = listing(dict.fromkeys(type(module).__name__ for module in modules.values()), most=24)
-            raise SafedistError(
-                f"recompute: no module matches {pattern!r}.\nThe names include {names}; a pattern may hold *.\n"
-                f"The classes are {kinds}."
-            )
-        chosen |= found
-    outermost: dict[str, nn.Module] = {}
-    for name, module in modules.items():
-        parent = name.rpartition(".")[0]
-        if name and parent in chosen and isinstance(modules[parent], _CONTAINERS):
-            chosen.add(name)
-        is_inside = any(not outer or name.startswith(f"{outer}.") for outer in outermost)
-        if name in chosen and not is_inside and not isinstance(module, _CONTAINERS):
-            outermost[name] = module
-    if scripted := [name for name, module in outermost.items() if isinstance(module, torch.jit.ScriptModule)]:
-        raise SafedistError(
-            f"recompute cannot reach into TorchScript, as in {listing(scripted)}. Name a module around it."
-        )
-    return outermost
 
 
 def recomputing(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:

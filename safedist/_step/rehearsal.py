@@ -23,6 +23,7 @@ from safedist._compat import (
     buffer_table,
     copy_all,
     gradient_hooks_held,
+    local,
     makes_new_tensors,
     storage_number,
     tree_leaves,
@@ -62,6 +63,7 @@ def rehearsing(state: RunState, window: Window, *more_batches: Any) -> Iterator[
     with rehearsal(state, [*window.batches, *more_batches], window.loss_fn) as traces:
         yield
     if traces.side_effects:
+        state.strategy.refuse_lost_writes(traces.side_effects.written)
         state.side_effects[window.optimizer] = traces.side_effects
 
 
@@ -188,7 +190,7 @@ class _Program:
         self.inputs = [value for value in self.batches if isinstance(value, Tensor)]
         self.holdings = Holdings([*self.batches, *others], _LONGEST_CONTAINER)
         self.tensors = [tensor for tensor in dict.fromkeys(self.holdings.tensors) if not is_lazy(tensor)]
-        self.views = [(tensor.data, tensor.requires_grad) for tensor in self.tensors]
+        self.views = [(local(tensor).data, tensor.requires_grad) for tensor in self.tensors]
         self._states = [(part, _copy_but_tensors(part.state_dict())) for part in parts]
 
     def restore(self) -> tuple[list[Any], list[Stateful]]:
@@ -203,7 +205,7 @@ class _Program:
         changed = []
         for tensor, (view, requires_grad) in zip(self.tensors, self.views, strict=True):
             if _place_of(tensor) != _place_of(view):
-                tensor.data = view
+                local(tensor).data = view
                 changed.append(tensor)
             if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
@@ -245,6 +247,7 @@ def _holds_state(kind: type) -> bool:
 
 
 def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    tensor = local(tensor)
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return (storage_number(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()) if is_dense else ()
 
@@ -286,6 +289,8 @@ class _Writes(OperatorMode):
         for generator, state in reversed(self._generators):
             set_state(generator, state)
         for tensor, value in reversed(self._earlier.values()):
-            tensor.data.copy_(value)
+            # A block's gathered weights have been freed.
+            if not _place_of(tensor) or tensor.untyped_storage().nbytes():
+                tensor.data.copy_(value)
         unseen = [tensor.copy_(value) for tensor, value in self._exposed if fingerprint(tensor) != fingerprint(value)]
         return [*(tensor for tensor, _ in self._earlier.values()), *unseen]

@@ -5,16 +5,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from safedist._blocks import matching_modules
 from safedist._compat import Inventory
 from safedist._data.feed import measure_parts
 from safedist._data.parts import Part, note_size
 from safedist._parallel.tape import recording
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.failures import note_memory_cures
 from safedist._runtime.signals import Requests
 from safedist._state import RunState
-from safedist._step.recompute import matching_modules, recomputing
+from safedist._step.recompute import recomputing
 from safedist._step.window import Window
 from safedist.errors import SafedistError
 
@@ -50,27 +50,26 @@ class Stepper:
     def __init__(self, state: RunState) -> None:
         self.current: Step | None = None
         self._state = state
-        self._recomputed = list(matching_modules(state.model, state.config.recompute).values())
+        self._recomputed = list(matching_modules(state.model, state.config.recompute, "recompute").values())
 
     @contextmanager
     def stepping(
         self, parts: list[Part], *, is_custom: bool = True, stand_in: Callable[[Window], None] | None = None
     ) -> Iterator[Step]:
-        inventory = Inventory(*self._state.modules.values())
-        self.current = Step(parts, None if is_custom else inventory, stand_in)
         try:
-            samples = sum(part.samples for part in parts)
-            self._state.optimizers.train()
-            with (
-                phase("in train_step", samples=samples),
-                recording(),
-                self._state.strategy.stepping(inventory),
-                recomputing(self._recomputed),
-            ):
-                yield self.current
+            with self._state.running():
+                inventory = Inventory(*self._state.modules.values())
+                self.current = Step(parts, None if is_custom else inventory, stand_in)
+                self._state.optimizers.train()
+                with (
+                    phase("in train_step", samples=sum(part.samples for part in parts)),
+                    recording(),
+                    self._state.strategy.stepping(inventory),
+                    recomputing(self._recomputed),
+                ):
+                    yield self.current
         except Exception as error:
             note_size(error, parts[-1])
-            note_memory_cures(error)
             raise
         finally:
             self.current = None
@@ -90,9 +89,5 @@ class Stepper:
             parts = [part if batch is part.batch else part._replace(batch=batch, origin=None) for part, batch in pairs]
             parts = [part._replace(largest=part.largest or -(-part.total // world.size())) for part in parts]
             inventory = step.inventory or Inventory(*state.modules.values())
-            yield (
-                step,
-                Window(
-                    loss_fn, parts, optimizer, inventory, state.device, state.config.precision, step.inventory is None
-                ),
-            )
+            where = state.strategy, state.device, state.config.precision
+            yield step, Window(loss_fn, parts, optimizer, inventory, *where, is_custom=step.inventory is None)

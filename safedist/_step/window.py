@@ -9,6 +9,7 @@ import torch
 
 from safedist._compat import Inventory
 from safedist._data.parts import Part, note_size
+from safedist._parallel.strategy import Strategy
 from safedist._parallel.tape import recording
 from safedist._runtime.activity import phase
 from safedist._step.terms import Reading, Terms, flatten_terms
@@ -29,6 +30,7 @@ class Window:
     optimizer: str | None
     """Its name, or None for all."""
     inventory: Inventory
+    strategy: Strategy
     device: torch.device
     precision: str
     is_custom: bool
@@ -51,7 +53,7 @@ class Window:
         with recording(), torch.enable_grad():
             with phase("computing the loss", samples=part.samples, relay=part.relay), watcher or nullcontext():
                 try:
-                    with autocast(self.device, self.precision):
+                    with self.strategy.forward(), autocast(self.device, self.precision):
                         losses = self.loss_fn(part.batch)
                 except Exception as error:
                     note_size(error, part)

@@ -57,6 +57,7 @@ FEATURES = {
     # The memory. Under "auto", rank 0 has room for two samples.
     "micro_batch_size": [None, None, None, None, 1, 2, "auto"],
     "recompute": [(), (), "body"],
+    "shard": ["none", "none", "optimizer", "model"],
     # Around the training. The hooks move a tracked teacher, and keep a tracked count of their calls.
     "ema_decay": [None, 0.7],
     "hooks": EITHER,
@@ -67,6 +68,7 @@ FEATURES = {
     "stop_by": ["max_steps", "stop", "signal", "max_time"],
     "resume_on": [None, None, None, None, 1, 2, 3, 4],
     "resume_in_pieces": ["as before"] * 4 + [None, 3, 3],
+    "resume_shard": ["as before"] * 3 + ["none", "optimizer", "model"],
 }
 # Where the first holds, the second is forced.
 LIMITS = [
@@ -80,6 +82,8 @@ LIMITS = [
     (lambda drawn: drawn["meeting"], {"labels": False}),
     # An optimizer with a closure cannot skip a step.
     (lambda drawn: drawn["algorithm"] == "closure" and drawn["precision"] == "fp16", {"precision": "bf16"}),
+    # It also couples all the parameters.
+    (lambda drawn: drawn["algorithm"] == "closure", {"shard": "none", "resume_shard": "as before"}),
     # Workers are forked for each epoch, so short epochs would take most of the test's time.
     (lambda drawn: drawn["loading"] == "workers", {"samples": 19, "batch_size": 3}),
     # Each rank with the simulated device takes seconds to start.
@@ -145,12 +149,15 @@ class Combination(Case):
     algorithm, kernel, clipped = "SGD", "plain", False
     labels, hooks, validation, collecting = False, False, False, False
     stop_at, stop_by, resume_on, resume_in_pieces, stopping = 1, "max_steps", None, "as before", False
+    resume_shard = "as before"
 
     def __init__(self, **features):
         super().__init__(**features)
         self.half = HALF.get(self.settings.get("precision"))
         self.settings["max_grad_norm"] = 0.3 * GAIN if self.clipped else None
         self.settings["max_time"] = "1h" if self.stop_by == "max_time" else None
+        # Some ranks skip the expert, and the head's weight is read by hooks.
+        self.settings["shard_blocks"] = "body", "expert", "head", "auxiliary"
         self.seen, self.scores, self.seconds_skipped = defaultdict(set), {}, 0
         self.teacher = Teacher().to(torch.float32 if self.half else torch.float64)
         self.held_out = {"day": rows(5, seed=1), "night": rows(2, seed=2)}
@@ -209,7 +216,7 @@ class Combination(Case):
         """Half precision rounds outputs by more than it moves the weights, so there they are left out."""
         tensors = model.state_dict() | prefixed("teacher.", self.teacher.state_dict()) | ({} if self.half else results)
         tensors |= prefixed("average.", average.state_dict() if average else {})
-        return {name: value.cpu() for name, value in tensors.items()}
+        return {name: value.clone().cpu() for name, value in tensors.items()}
 
     def batches(self):
         """The numbers of the samples in each batch of an epoch, unless they are shuffled."""

@@ -64,8 +64,9 @@ def test_a_combination_equals_the_plain_loop_and_survives_a_stop(request, tmp_pa
     # Each rank draws its own masks, which one process cannot repeat.
     if not case.dropout:
         expected = case.expected([ending.seen for ending in unbroken])
-        pieces = {} if case.resume_in_pieces == "as before" else {"micro_batch_size": case.resume_in_pieces}
-        moved = train("moved", case.resume_on or case.world_size, **pieces) if case.resume_on or pieces else []
+        memory = {"micro_batch_size": case.resume_in_pieces, "shard": case.resume_shard}
+        memory = {name: value for name, value in memory.items() if value != "as before"}
+        moved = train("moved", case.resume_on or case.world_size, **memory) if case.resume_on or memory else []
         for ending in unbroken + moved:
             assert_close(ending.tensors, expected, tolerance(case, expected))
 

@@ -1,0 +1,143 @@
+"""The checkpoints of a run with `shard`. Every rank writes its share, so the training waits for the disk."""
+
+import shutil
+import uuid
+from contextlib import ExitStack
+from functools import partial, reduce
+from operator import or_
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from safedist._checkpoint import format
+from safedist._checkpoint.checkpointer import Checkpointer
+from safedist._checkpoint.contents import capture
+from safedist._checkpoint.folder import prune
+from safedist._checkpoint.format import Checkpoint, FileFacts
+from safedist._checkpoint.shares import Shares
+from safedist._checkpoint.values import Staging
+from safedist._checkpoint.weights import split_state
+from safedist._compat import is_sharded
+from safedist._drafts import UNFINISHED
+from safedist._runtime import world
+from safedist._runtime.activity import phase
+from safedist._runtime.communication import broadcast_object, gather_objects, on_rank
+from safedist._runtime.notices import warn
+from safedist._wording import name_ranks
+from safedist.errors import SafedistError
+
+
+class DividedCheckpointer(Checkpointer):
+    _problem: str | None = None
+
+    def _claim(self, held: ExitStack) -> None:
+        super()._claim(held)
+        mark = on_rank("marking the run folder", self._leave_mark)
+        blind = [rank for rank, sees in enumerate(gather_objects("the mark", (self._run / mark).is_dir())) if not sees]
+        if world.rank() == 0:
+            (self._run / mark).rmdir()
+        if blind:
+            raise SafedistError(
+                f"with shard, every rank writes to the run's folder, but {name_ranks(blind)} cannot see that of "
+                "rank 0.\nGive an output_dir that all machines share, or set shard='none'."
+            )
+
+    def _leave_mark(self) -> Path:
+        mark = Path("checkpoints", f"{UNFINISHED}{uuid.uuid4().hex}")
+        try:
+            (self._run / mark).mkdir(parents=True)
+        except OSError as error:
+            raise SafedistError(f"cannot write to {self._run}: {error.strerror}. Choose another output_dir.") from None
+        return mark
+
+    def save(self) -> None:
+        with phase("saving a checkpoint"):
+            self.report_failure()
+            shares = Shares()
+            try:
+                checkpoint = capture(self._state, partial(self._take_parts, shares))
+            except SafedistError as error:
+                self._write_weights()
+                raise self._rescued(error) from None
+            weights = _take_weights(shares, checkpoint.weights, self._state.model, "model")
+            draft = format.draft_folder(self._run / "checkpoints", checkpoint.step)
+            self._problem = self._write_shares(checkpoint._replace(weights=weights), shares, draft)
+            if world.rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _take_parts(self, shares: Shares, parts: dict[str, Any]) -> dict[str, Any]:
+        optimizers = parts["optimizers"]
+        for name in ("optimizers", "inner"):
+            own = shares.take(optimizers[name], name, whole_too=True)
+            optimizers[name] = reduce(_merged, gather_objects("the optimizers' state", own))
+        if average := self._state.average:
+            parts["ema"]["tensors"] = _take_weights(shares, parts["ema"]["tensors"], average.model, "ema")
+        return shares.take(parts, "state")
+
+    def _write_shares(self, checkpoint: Checkpoint, shares: Shares, draft: Path) -> str | None:
+        """What went wrong, on every rank. The checkpoint gets its name only once all have written."""
+        files, problem = {}, None
+        try:
+            files = {name: format.describe(draft / name) for name in shares.write(draft)}
+        except OSError as error:
+            problem = self._failure(checkpoint.step, error)
+        everyones, problems = zip(*gather_objects("the shares' files", (files, problem)), strict=True)
+        if any(problems):
+            return next(filter(None, problems))
+        return on_rank("completing the checkpoint", lambda: self._complete(checkpoint, draft, reduce(or_, everyones)))
+
+    def _complete(self, checkpoint: Checkpoint, draft: Path, files: dict[str, FileFacts]) -> str | None:
+        try:
+            weights, state = Staging().copy([checkpoint.weights, checkpoint.state])
+            format.write_with_shares(checkpoint._replace(weights=weights, state=state), draft, files)
+            prune(self._run, self._state.config.keep_checkpoints, self._state.config.monitor_mode)
+        except (OSError, RuntimeError) as error:
+            return self._failure(checkpoint.step, error)
+        return None
+
+    def report_failure(self, *, wait: bool = False) -> None:
+        problem, self._problem = self._problem, None
+        if problem:
+            warn(problem)
+
+    def finish(self, *, with_checkpoint: bool) -> None:
+        if with_checkpoint:
+            self.save()
+        problem, self._problem = self._problem, None
+        if problem:
+            raise SafedistError(problem)
+        with phase("saving the last checkpoint"):
+            self._write_weights()
+
+    def _write_weights(self) -> None:
+        """Rank 0 gets one whole tensor at a time."""
+        average = self._state.average
+        for file, model in {format.WEIGHTS: self._state.model, format.AVERAGE: average and average.model}.items():
+            if model is None:
+                continue
+            weights = format.in_file_order(split_state(model)[0])
+            wholes = (value.clone() if is_sharded(value) else value for value in weights.values())
+            problem = None
+            try:
+                if world.rank() == 0:
+                    format.stream_weights(weights, wholes, self._run / file)
+            except OSError as error:
+                problem = self._unwritten(error)
+            # The other ranks give their rows, and need rank 0 to take them even if it has failed.
+            for _ in wholes:
+                pass
+            if problem := broadcast_object("the weights' file", problem):
+                raise SafedistError(problem)
+
+
+def _take_weights(shares: Shares, tensors: dict[str, Any], model: nn.Module, name: str) -> dict[str, Any]:
+    """Buffers stay, since they may differ between the ranks, and rank 0's count."""
+    parameters = {key for key, _ in model.named_parameters(remove_duplicate=False)}
+    return {key: shares.take(value, f"{name}/{key}", whole_too=key in parameters) for key, value in tensors.items()}
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+        return ours
+    return {key: _merged(ours[key], theirs.get(key)) if key in ours else theirs[key] for key in ours | theirs}
