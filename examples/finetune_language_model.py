@@ -11,6 +11,7 @@ import math
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, get_linear_schedule_with_warmup
@@ -59,6 +60,7 @@ def parse_arguments(argv):
     parser.add_argument("--max-tokens", type=int, default=128, help="the longest passage")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    parser.add_argument("--shard", choices=["none", "optimizer", "model"], default="none", help="to save memory")
     parser.add_argument("--split-check", choices=["warn", "error", "off"], default="warn")
     arguments = parser.parse_args(argv)
     if arguments.max_tokens < 2:
@@ -86,6 +88,7 @@ def main(argv=None):
         max_grad_norm=1.0,
         precision=arguments.precision,
         split_check=arguments.split_check,
+        shard=arguments.shard,
         output_dir=arguments.out,
     )
     steps = config.max_epochs * math.ceil(len(train_loader) / config.accumulation_steps)
@@ -101,7 +104,11 @@ def main(argv=None):
     )
     scores = trainer.fit(resume="auto")
     if trainer.rank == 0:
-        model.save_pretrained(arguments.out / "pretrained")
+        # From the run's file, since the model itself may be spread over the ranks.
+        weights = load_file(arguments.out / "model.safetensors")
+        trained = type(model).from_pretrained(None, config=model.config, state_dict=weights, dtype=model.dtype)
+        trained.generation_config = model.generation_config
+        trained.save_pretrained(arguments.out / "pretrained")
         tokenizer.save_pretrained(arguments.out / "pretrained")
     return scores
 

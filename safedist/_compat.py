@@ -1,7 +1,7 @@
 """Every private interface of torch that safedist uses. The tests run them on torch 2.14."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -156,7 +156,12 @@ def fsdp_parameters(block: Any) -> list[tuple[nn.Parameter, Tensor]]:
     return [(own.sharded_param, own._sharded_param_data) for own in group.fsdp_params]
 
 
-def gather_for_backward(block: Any, *_: Any) -> None:
+def replace_conversion(module: nn.Module, convert: Callable[[Callable[[Tensor], Tensor]], None]) -> None:
+    """`to`, `half` and their like then call `convert` with what they would do to each of the module's tensors."""
+    vars(module)["_apply"] = lambda function, recurse=True: convert(function) or module
+
+
+def gather_for_backward(block: Any) -> None:
     block._get_fsdp_state()._pre_backward(None)
 
 

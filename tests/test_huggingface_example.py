@@ -27,7 +27,7 @@ def model_folder(tmp_path_factory):
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="<end>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    shape = {"vocab_size": len(WORDS), "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    shape = {"vocab_size": len(WORDS), "n_positions": 32, "n_embd": 16, "n_layer": 2, "n_head": 2}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     torch.manual_seed(0)
     config = transformers.GPT2Config(**shape, **no_dropout, bos_token_id=0, eos_token_id=0)
@@ -65,13 +65,15 @@ def plain_loop(model_folder, lines):
 
 
 # An update spans all 27 training lines, so the plain loop needs no knowledge of how they were shuffled.
-@pytest.mark.parametrize(("batch_size", "accumulation_steps"), [(27, 1), (13, 3)])
-def test_two_ranks_match_a_plain_loop(pools, model_folder, tmp_path, batch_size, accumulation_steps):
+@pytest.mark.parametrize(
+    ("batch_size", "accumulation_steps", "shard"), [(27, 1, "none"), (13, 3, "none"), (13, 3, "model")]
+)
+def test_two_ranks_match_a_plain_loop(pools, model_folder, tmp_path, batch_size, accumulation_steps, shard):
     draw = random.Random(0)
     lines = [" ".join(draw.choices(WORDS[1:], k=draw.randint(1, 20))) for _ in range(30)]
     (tmp_path / "text.txt").write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
     options = {"model": model_folder, "out": tmp_path / "run", "epochs": EPOCHS, "lr": LR}
-    options |= {"batch-size": batch_size, "accumulation-steps": accumulation_steps}
+    options |= {"batch-size": batch_size, "accumulation-steps": accumulation_steps, "shard": shard}
 
     scores = pools[2].run(run_example, [str(tmp_path / "text.txt"), *(f"--{k}={v}" for k, v in options.items())])
 

@@ -85,6 +85,9 @@ class DriftWatch:
             return
         with phase("comparing the ranks' weights"):
             strategy, device = self._state.strategy, self._state.device
+            if strategy.divides_state:
+                # Each rank's settings then reach only its share, and set no weights apart.
+                self._state.optimizers.require_equal_settings()
             prints = torch.stack([strategy.fingerprint(value).to(device) for value in parameters.values()])
             facts = {name: f"fingerprint {n % 2**64:016x}" for name, n in zip(parameters, prints.tolist(), strict=True)}
             try:

@@ -146,11 +146,13 @@ def _check_part(
     verdict.inferred.update(key.name for own in parts for key in own.terms if key.kind != "scalar")
     verdict.terms.update(key.name for own in parts for key in own.terms)
     compare = partial(_differences, state, window, ranks)
-    found = list(compare(parts, whole, _EXACT if dtypes == {torch.float64} else _SUSPECT))
-    if found:
+    is_exact = dtypes == {torch.float64}
+    found = list(compare(parts, whole, _EXACT if is_exact else _SUSPECT))
+    # FSDP2 gathers sharded weights in their own dtype.
+    can_widen = not state.strategy.divides_gradients
+    if found and (can_widen or not is_exact):
         found = list(compare(parts, whole, _HALF if is_half else _SINGLE))
-        is_small = sum(parameter.numel() for parameter in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64
-        if is_small and not state.strategy.divides_gradients:
+        if can_widen and sum(weight.numel() for weight in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64:
             with suppress(CannotTellError):
                 found = list(compare(*passes(trial._replace(precision="float64")), _EXACT))
     if not found:

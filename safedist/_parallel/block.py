@@ -6,6 +6,7 @@ of its collectives is a request, which the other ranks serve.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -21,24 +22,27 @@ from safedist._compat import (
     base_of,
     fsdp_parameters,
     gather_for_backward,
+    is_sharded,
     local,
     next_creation_number,
+    replace_conversion,
     share_gradient_hooks,
     storage_number,
     tree_leaves,
     tree_map_only,
 )
-from safedist._parallel.rows import guarded, retire, with_rows
+from safedist._parallel.rows import blocks_by_storage, guarded, retire, with_rows
 from safedist._parallel.tape import current_tape, is_replaying
 from safedist._runtime import world
-from safedist._runtime.activity import now
-from safedist._runtime.communication import on_request, taking_requests
-from safedist._runtime.notices import warn
-from safedist._wording import name_ranks
+from safedist._runtime.activity import now, users_frames
+from safedist._runtime.communication import on_request, tag_of, taking_requests
+from safedist._runtime.failures import PeerLostError
+from safedist._runtime.fingerprints import quick_checksum
 from safedist.errors import SafedistError
 
-# A request is a block's number and what is wanted of it. The ranks serve the one that comes earliest in a step.
-_FORWARD, _BACKWARD, _SUM = 1, 2, 3
+# A request is a block's number and what is wanted of it. From _READ on, that is one of its parameters.
+_FORWARD, _BACKWARD, _SUM, _READ = 1, 2, 3, 4
+_KINDS = 2**24
 _blocks: WeakValueDictionary[int, "Block"] = WeakValueDictionary()
 
 
@@ -50,7 +54,9 @@ class Block:
         """The parameters to which this rank has given a gradient."""
         self.watcher: Callable[[Tensor, Tensor], None] | None = None
         """It gets this rank's gradients, in place of their sum."""
-        self.has_gradients = self.is_named = False
+        self.has_gradients = self.was_called = self.was_called_elsewhere = False
+        self.writes: dict[int | None, Any] = defaultdict(int)
+        """By storage, a checksum of what the program has written to each parameter."""
         _blocks[self._number] = self
         for original in sharded.values():
             original.data = original.data.to(mesh.device_type).contiguous()
@@ -62,14 +68,25 @@ class Block:
         # Our terms are weighted for a sum.
         module.set_gradient_divide_factor(1)
         module.set_force_sum_reduction_for_comms(True)
+        module.set_modules_to_backward_prefetch([module])
         module.set_custom_all_gather(_Collective(self._gather))
         module.set_custom_reduce_scatter(_Collective(self._sum))
         self.parameters = {path: guarded(module.get_parameter(path)) for path in sharded}
         self.originals = {self.parameters[path]: original for path, original in sharded.items()}
         for path, parameter in self.parameters.items():
-            vars(parameter).update(vars(sharded[path]), safedist_name=f"{name}.{path}".lstrip("."))
+            vars(parameter).update(vars(sharded[path]))
+            blocks_by_storage[storage_number(parameter)] = self
             share_gradient_hooks(sharded[path], parameter)
             retire(sharded[path], parameter)
+        replace_conversion(module, self._refuse_conversion)
+
+    def _refuse_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
+        before = local(next(iter(self.parameters.values()))).new_empty(0)
+        if ((after := convert(before)).dtype, after.device) != (before.dtype, before.device):
+            raise SafedistError(
+                f"{self.name} is sharded, so it cannot be cast or moved.\nDo that before the first fit, evaluate or "
+                "check. Afterwards, load the run's model.safetensors into a new model."
+            )
 
     def find_gathered(self) -> None:
         """FSDP2 puts another object in each parameter's place during forward, and that one gets the gradient."""
@@ -95,6 +112,7 @@ class Block:
     @torch.compiler.disable
     def _before_forward(self, *_: Any) -> None:
         self._first_nodes.append(next_creation_number())
+        self.was_called = True
 
     @torch.compiler.disable
     def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -103,12 +121,23 @@ class Block:
             output = tree_map_only(Tensor, lambda own: own.clone() if self._must_be_copied(own) else own, output)
         first = self._first_nodes.pop()
         if not is_replaying():
-            current_tape().spans.append((first, next_creation_number(), partial(gather_for_backward, self.module)))
+            current_tape().spans.append((first, next_creation_number(), self))
             for tensor in (tensor for tensor in tensors if tensor.grad_fn):
                 tensor.register_hook(self._stay_if_differentiated_again)
         # Else autocast would keep a copy of every block's weights.
         torch.clear_autocast_cache()
         return output
+
+    def gather_before(self, node: Any, and_then: "Block | None") -> None:
+        """`and_then` is the block that backward will need next. FSDP2 would guess, and also gather frozen ones."""
+
+        def gather(_: Any) -> None:
+            hook.remove()
+            self.module.set_modules_to_backward_prefetch([(and_then or self).module])
+            gather_for_backward(self.module)
+            self.module.set_modules_to_backward_prefetch([self.module])
+
+        hook = node.register_prehook(gather)
 
     def _must_be_copied(self, output: Tensor) -> bool:
         """The gathered weights are about to be freed, and a write to a view would drop FSDP2's hook on it."""
@@ -128,8 +157,8 @@ class Block:
             return
         if now.phase == "in train_step" and now.mode == "real":
             raise SafedistError(
-                f"train_step called backward by itself, so the gradients of {self.name} would get no weight.\n"
-                "Give the loss to self.optimize(loss_fn, batches)."
+                f"train_step called backward by itself at step {now.step}, so the gradients of {self.name} would get "
+                "no weight.\nGive the loss to self.optimize(loss_fn, batches)."
             )
         if not now.is_placeholder:
             self.used.add(parameter)
@@ -140,6 +169,28 @@ class Block:
         """A message has all of the block's gradients, whichever this rank has. A block that has none sends nothing."""
         self.has_gradients = has_gradients
         self.module.set_reduce_scatter_unused_params(has_gradients, recurse=False)
+
+    def read(self, rows: Tensor) -> Tensor:
+        """A whole parameter, for code outside the block's forward. Its gradient joins those of the block."""
+        layout = fsdp_parameters(self.module)
+        index = [storage_number(parameter) for parameter, _ in layout].index(storage_number(rows))
+        parameter, padded = layout[index]
+        with world.pretending_to_be_alone(False):
+            self._ask(_READ + index, flat := padded.new_empty(len(padded) * world.size()), padded)
+        whole = flat[: parameter.numel()].view(parameter.shape).clone()
+        if not (rows.requires_grad and torch.is_grad_enabled()):
+            return whole
+        for own, gathered in self.gathered.items():
+            gathered.requires_grad_(own.requires_grad)
+        return _Read.apply(self.gathered[parameter], [whole])
+
+    def note_write(self, rows: Tensor, operands: list[Any]) -> None:
+        """No other rank has these rows to compare, so the ranks compare what they have done to them."""
+        if now.mode == "real" and now.relay is None:
+            tensors = [own for own in operands if isinstance(own, Tensor) and not is_sharded(own)]
+            numbers = tag_of(repr([own for own in operands if isinstance(own, int | float)]))
+            sums = (quick_checksum(own).to(rows.device) for own in tensors)
+            self.writes[storage_number(rows)] += sum(sums, numbers)
 
     # Collectives.
 
@@ -154,13 +205,23 @@ class Block:
     def _ask(self, kind: int, result: Tensor, own: Tensor) -> None:
         operation = dist.reduce_scatter_single if kind == _SUM else dist.all_gather_single
         with world.pretending_to_be_alone(False), taking_requests(serve):
-            on_request(4 * self._number + kind, operation, result, own)
+            try:
+                on_request(_KINDS * self._number + kind, operation, result, own)
+            except PeerLostError:
+                if now.phase:
+                    raise
+                raise SafedistError(
+                    f"rank {now.rank} uses {self.name} by itself, but it is sharded, and another rank has ended.\n"
+                    f"{users_frames()}\nAfter fit, use the model on every rank alike, or load the run's "
+                    "model.safetensors into a new one."
+                ) from None
 
     @torch.no_grad()
     def serve(self, kind: int) -> None:
         layout = fsdp_parameters(self.module)
         if kind != _SUM:
-            own = torch.cat([rows for _, rows in layout])
+            self.was_called_elsewhere |= kind == _FORWARD and now.mode == "real"
+            own = torch.cat([rows for _, rows in layout]) if kind < _READ else layout[kind - _READ][1]
             self._ask(kind, own.new_empty(len(own) * world.size()), own)
             return
         trained = [(parameter, len(rows)) for parameter, rows in layout if parameter.requires_grad]
@@ -179,25 +240,29 @@ class Block:
 
 
 def _place_in_a_step(request: int) -> tuple[int, int]:
-    number, kind = divmod(request, 4)
+    number, kind = divmod(request, _KINDS)
     # Backward gathers a block before it sums the gradients of the one after it.
-    return (0, number) if kind == _FORWARD else (1, -2 * number - 3 * (kind == _BACKWARD))
+    return (1, -2 * number - 3 * (kind == _BACKWARD)) if kind in (_BACKWARD, _SUM) else (0, number)
 
 
 def serve(requests: Sequence[int]) -> None:
+    """The rank that is furthest behind comes first, so that the ranks fall into step again."""
     first = min(filter(None, requests), key=_place_in_a_step)
-    number, kind = divmod(first, 4)
-    block = _blocks[number]
-    ahead = [rank for rank, request in enumerate(requests) if request not in (0, first)]
-    if ahead and kind == _FORWARD and now.mode == "real" and now.relay is None and not block.is_named:
-        block.is_named = True
-        warn(
-            f"{name_ranks(ahead)} skipped the sharded block {block.name} at step {now.step}, and others called it. "
-            "The result is right, but the ranks then wait for each other.\nFor speed, give shard_blocks the blocks "
-            "that every rank calls."
-        )
     if requests[world.rank()] != first:
-        block.serve(kind)
+        number, kind = divmod(first, _KINDS)
+        _blocks[number].serve(kind)
+
+
+class _Read(torch.autograd.Function):
+    """Joins values to the graph of a gathered parameter whose own memory is free."""
+
+    @staticmethod
+    def forward(ctx: Any, gathered: Tensor, values: list[Tensor]) -> Tensor:
+        return values.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class _Collective:

@@ -52,7 +52,7 @@ def refuse_indivisible(optimizers: Mapping[str, Optimizer], shard: str, device: 
                 by_tensors = trial.agrees(lambda n, _: _ALL if n % 2 else None, lambda n, _: None if n % 2 else _ALL)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            refuse(f"a trial of its step on a part of the parameters raised {cause}", "none")
+            refuse(f"a trial of its step, with some of the parameters and no closure, raised {cause}", "none")
         if not by_tensors:
             refuse("its update of one parameter depends on all the others, or on random draws", "none")
         if shard == "model" and not trial.agrees_by_rows():

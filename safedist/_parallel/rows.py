@@ -5,16 +5,17 @@ A bare DTensor does not: `weight.norm().item()` is that of one rank's rows, and 
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from safedist._compat import (
-    base_of,
     is_sharded,
     local,
     pose_as_sharded,
+    storage_number,
     tree_leaves,
     tree_map_only,
     version_of,
@@ -27,7 +28,7 @@ from safedist.errors import SafedistError
 
 # These need no other rank's rows.
 _AS_THEY_ARE = {
-    *("__get__", "__set__", "__delete__", "__hash__", "__len__", "__repr__", "__format__", "__deepcopy__"),
+    *("__get__", "__set__", "__delete__", "__hash__", "__len__", "__repr__", "__format__"),
     *("size", "dim", "numel", "nelement", "ndimension", "stride", "element_size", "get_device"),
     *("is_contiguous", "is_floating_point", "is_complex", "is_inference"),
     *("untyped_storage", "data_ptr", "storage_offset"),
@@ -40,10 +41,12 @@ _ELEMENTWISE = {
 }
 _CASTS = {"to", "cpu", "cuda", "double", "float", "half", "bfloat16", "type_as", "contiguous"}
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag"}
+blocks_by_storage: WeakValueDictionary[int | None, Any] = WeakValueDictionary()
+"""For the rows of each weight, the block that can `read` it."""
 
 
 class Rows(DTensor):
-    """Each rank holds some rows. Whatever needs them all gathers them, so every rank must do it alike."""
+    """Each rank holds some rows. Whatever needs them all gathers them."""
 
     __slots__ = ()
 
@@ -63,8 +66,13 @@ class Rows(DTensor):
                 result = func(*args, **kwargs)
             if name not in _CASTS or result is args[0]:
                 return guarded(result) if type(result) is DTensor else result
+        if func is torch.autograd.grad:
+            args, kwargs = tree_map_only(Rows, _in_graph, (args, kwargs))
+            return func(*args, **kwargs)
         if name in _ELEMENTWISE and is_sharded(args[0]):
             target = args[0]
+            if block := blocks_by_storage.get(storage_number(target)):
+                block.note_write(target, tree_leaves((args[1:], kwargs)))
             own = tree_map_only(Tensor, lambda other: _own_rows(other, target.shape), (args, kwargs))
             with torch.no_grad():
                 func(*own[0], **own[1])
@@ -79,6 +87,9 @@ class Rows(DTensor):
 
     def tolist(self) -> Any:
         return self.clone().tolist()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
@@ -115,9 +126,16 @@ def _own_rows(tensor: Tensor, shape: torch.Size) -> Tensor:
     return tensor.expand(shape)[now.rank * count : (now.rank + 1) * count]
 
 
+def _in_graph(tensor: Tensor) -> Tensor:
+    block = blocks_by_storage.get(storage_number(tensor))
+    return block.gathered[tensor] if block and tensor in block.gathered else _gathered(tensor)
+
+
 def _gathered(tensor: Tensor) -> Tensor:
+    if block := blocks_by_storage.get(storage_number(tensor)):
+        return block.read(tensor)
     if world.is_pretending():
-        raise SafedistError("it reads a sharded weight outside its block, which one rank cannot do alone")
+        raise SafedistError("it reads a sharded tensor that is no weight, which one rank cannot do alone")
     barrier(f"reading a sharded tensor of shape {list(tensor.shape)}, which every rank must do alike")
     rows = local(tensor).detach()
     padded = rows.new_zeros(_rows_of_a_rank(tensor.shape), *tensor.shape[1:])
@@ -127,14 +145,9 @@ def _gathered(tensor: Tensor) -> Tensor:
 
 def _on_the_whole(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     sharded = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Rows)}
-    if torch.is_grad_enabled() and now.phase in ("computing the loss", "in train_step"):
-        for tensor in (tensor for tensor in sharded.values() if tensor.requires_grad):
-            raise SafedistError(
-                f"{getattr(tensor, 'safedist_name', 'a sharded weight')} is used outside the forward of its block, "
-                "where shard='model' cannot give it a gradient.\nCall the block itself, or .detach() the weight if it "
-                "needs none. Or leave its block out of shard_blocks, or set shard='optimizer'."
-            )
-    with torch.inference_mode(False), torch.no_grad():
+    has_gradients = torch.is_grad_enabled()
+    # In inference mode, a tensor would not count the writes to it.
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
         wholes = {key: _gathered(tensor) for key, tensor in sharded.items()}
     args, kwargs = tree_map_only(Rows, lambda tensor: wholes[id(tensor)], (args, kwargs))
     result = func(*args, **kwargs)
@@ -142,21 +155,52 @@ def _on_the_whole(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if version_of(whole):
             sharded[key].copy_(whole)
             result = sharded[key] if result is whole else result
+    return _with_views_marked(result, [(sharded[key], whole) for key, whole in wholes.items()])
 
-    def read_only(tensor: Tensor) -> Tensor:
-        """A write to a view of the gathered copy would be lost, so torch must refuse it."""
-        if not any(base_of(tensor) is whole for whole in wholes.values()):
-            return tensor
-        with torch.inference_mode():
-            return tensor.clone()
 
-    return tree_map_only(Tensor, read_only, result)
+def _with_views_marked(result: Any, sources: list[tuple[Tensor, Tensor]]) -> Any:
+    by_storage = {storage_number(whole): (tensor, whole) for tensor, whole in sources}
+
+    def marked(tensor: Tensor) -> Tensor:
+        if source := by_storage.get(storage_number(tensor)):
+            tensor = tensor.as_subclass(_View)
+            tensor.source = source
+        return tensor
+
+    is_view = any(isinstance(leaf, Tensor) and storage_number(leaf) in by_storage for leaf in tree_leaves(result))
+    return tree_map_only(Tensor, marked, result) if is_view else result
+
+
+class _View(Tensor):
+    """Of a gathered copy. What is written to it goes on to the sharded tensor."""
+
+    source: tuple[Tensor, Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind in (Rows, _Replaced) for kind in types):
+            return NotImplemented
+        views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        with without_subclasses():
+            versions = list(map(version_of, views))
+            result = func(*args, **(kwargs or {}))
+            written = [view for view, before in zip(views, versions, strict=True) if version_of(view) != before]
+            places = [(view.shape, view.stride(), view.storage_offset()) for view in written]
+        for view, place in zip(written, places, strict=True):
+            tensor, whole = view.source
+            is_inside = torch.zeros_like(whole, dtype=torch.bool)
+            is_inside.as_strided(*place).fill_(True)
+            tensor.masked_fill_(is_inside, 0).add_(whole.detach().masked_fill(~is_inside, 0))
+        return _with_views_marked(result, [view.source for view in views])
 
 
 class _Replaced(nn.Parameter):
     """A parameter from before the sharding, which the program may have kept. It stands for its successor."""
 
     successor: Tensor
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

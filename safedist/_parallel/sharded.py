@@ -28,12 +28,21 @@ from safedist._compat import (
 from safedist._parallel.block import Block, serve
 from safedist._parallel.divisibility import family_of, holding
 from safedist._parallel.owned import Owned
-from safedist._parallel.rows import with_rows
+from safedist._parallel.rows import blocks_by_storage, with_rows
 from safedist._parallel.sparse import sparse_weights
 from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradients
 from safedist._runtime import world
-from safedist._runtime.communication import any_rank, proceed_together, require_agreement, sum_in_place, taking_requests
-from safedist._wording import counted, listing
+from safedist._runtime.activity import now
+from safedist._runtime.communication import (
+    any_rank,
+    gather_objects,
+    proceed_together,
+    require_agreement,
+    sum_in_place,
+    taking_requests,
+)
+from safedist._runtime.notices import warn
+from safedist._wording import by_ranks, counted, listing
 from safedist.errors import SafedistError
 
 _Plan = dict[str, tuple[nn.Module, dict[str, nn.Parameter]]]
@@ -198,7 +207,8 @@ class Sharded(Owned):
 
     def refuse_lost_writes(self, written: list[Tensor]) -> None:
         storages = set(map(storage_number, written))
-        if names := [p.safedist_name for p, own in self._gathered.items() if storage_number(own) in storages]:  # type: ignore[attr-defined]
+        gathered = {name: self._gathered[p] for name, p in self._model.named_parameters() if p in self._gathered}
+        if names := [name for name, tensor in gathered.items() if storage_number(tensor) in storages]:
             raise SafedistError(
                 f"forward writes to {listing(names, most=3)}, and under shard='model' that would change only a copy.\n"
                 "Make it a buffer, leave its block out of shard_blocks, or set shard='optimizer'."
@@ -251,12 +261,10 @@ class Sharded(Owned):
                 yield
 
     def fingerprint(self, parameter: Tensor) -> Tensor:
-        # Each row is on one rank only, so there is nothing to compare.
-        return (
-            local(parameter).new_zeros((), dtype=torch.int64)
-            if is_sharded(parameter)
-            else super().fingerprint(parameter)
-        )
+        if not is_sharded(parameter):
+            return super().fingerprint(parameter)
+        storage = storage_number(parameter)
+        return local(parameter).new_zeros((), dtype=torch.int64) + blocks_by_storage[storage].writes[storage]
 
     def describe_state(self) -> str:
         names = [block.name for block in self._models_blocks]
@@ -309,12 +317,14 @@ class _BlockReducer(Reducer):
     ) -> None:
         super().__init__(whole.parameters + sharded)
         self._whole, self._sharded, self._blocks, self._root, self._reset = whole, sharded, blocks, root, reset
+        self._has_named_skips = False
 
     def begin(self) -> None:
         self._whole.begin()
         take_gradients(self._sharded)
         for block in self._blocks:
             block.used.clear()
+            block.was_called = block.was_called_elsewhere = False
 
     def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
         with gradient_hooks_held(self._sharded):
@@ -332,7 +342,17 @@ class _BlockReducer(Reducer):
         return self._whole.wait() + [local(gradient) for gradient in gradients if gradient is not None]
 
     def on_all_ranks(self, holds: bool) -> bool:
-        return not any_rank("the gradients' rows", not holds)[0]
+        skipped = [block.name for block in self._blocks if block.was_called_elsewhere and not block.was_called]
+        fails, is_news = any_rank("the gradients' rows", not holds, bool(skipped) and not self._has_named_skips)
+        if is_news:
+            self._has_named_skips = True
+            everyones = gather_objects("the skipped blocks", listing(skipped, most=3))
+            skips = "; ".join(f"{ranks} skipped {names}" for ranks, names in by_ranks(everyones) if names)
+            warn(
+                f"at step {now.step}, the ranks called different sharded blocks: {skips}. The result is right, but "
+                "they then wait for each other.\nFor speed, give shard_blocks the blocks that every rank calls."
+            )
+        return not fails
 
     def hand_over(self, unused: list[bool], *, copy: bool = False) -> None:
         count = len(self._whole.parameters)

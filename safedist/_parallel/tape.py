@@ -28,8 +28,8 @@ class Tape:
     """Of the collectives so far, or zero if there were none."""
     nodes: list[Any] = field(default_factory=list)
     """For each collective, the node that runs its backward: its own, that of a reentrant checkpoint, or None."""
-    spans: list[tuple[int, int, Callable[..., None]]] = field(default_factory=list)
-    """For each call of a sharded block: the creation numbers of its nodes, and what must run before any of them."""
+    spans: list[tuple[int, int, Any]] = field(default_factory=list)
+    """For each call of a sharded block, the creation numbers of its nodes, and the block."""
     _results: dict[str, list[tuple[Tensor, Any]]] = field(default_factory=dict)
 
     def once(self, label: str, local: Tensor, exchange: Callable[[], Any]) -> Any:
@@ -136,13 +136,15 @@ class Backward:
                     reached.add(earlier)
                     pending.append(earlier)
 
-    def _announce(self, spans: list[tuple[int, int, Callable[..., None]]]) -> None:
+    def _announce(self, spans: list[tuple[int, int, Any]]) -> None:
         """FSDP2 watches a block's outputs, but backward may enter elsewhere: at a loss that the block has kept."""
         nodes = sorted(self._reached - {None}, key=creation_number)
-        for start, end, prepare in spans:
+        earlier = None
+        for start, end, block in sorted(spans, key=lambda span: span[0]):
             after = bisect.bisect_left(nodes, end, key=creation_number)
             if after and creation_number(nodes[after - 1]) >= start:
-                nodes[after - 1].register_prehook(prepare)
+                block.gather_before(nodes[after - 1], and_then=earlier)
+                earlier = block
 
     def _agree(self, nodes: list[Any]) -> None:
         while True:

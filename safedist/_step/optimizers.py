@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from safedist._compat import storage_number
 from safedist._parallel.strategy import Strategy, held_by
 from safedist._runtime.communication import require_agreement
 from safedist._wording import counted, listing, suggestion
@@ -312,8 +313,7 @@ def refuse_foreign_tensors(optimizers: Optimizers, model: nn.Module) -> None:
 
 
 def _explain(optimizers: Optimizers, tensor: Tensor, model: nn.Module) -> str:
-    memory = tensor.untyped_storage().data_ptr()
-    sharing = [name for name, value in model.named_parameters() if value.untyped_storage().data_ptr() == memory]
+    sharing = [name for name, value in model.named_parameters() if storage_number(value) == storage_number(tensor)]
     if sharing:
         return (
             f"It shares memory with {listing(sharing, most=1)}, so it is a flattened copy and will get no gradient."

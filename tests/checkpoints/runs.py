@@ -1,5 +1,8 @@
 """A run that has every kind of state: dropout, augmentation, batch norm, Adam, a schedule, and a count of its own."""
 
+import resource
+import signal
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -61,3 +64,25 @@ def run(case, resume="auto"):
             scores = None
     state = trainer.model.state_dict() | {"own": torch.tensor(trainer.loss_seen), "step": torch.tensor(trainer.step)}
     return {"state": state, "scores": scores, "warnings": messages, "reads": trainer.train_loader.dataset.reads}
+
+
+class DiskFillsUp(Run):
+    """The system's limit on a file's size makes writes fail as on a full disk."""
+
+    width, full_steps = 2000, ()
+
+    def loss(self, model, batch, step):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        limit_file_size(100_000 if step in self.full_steps else resource.RLIM_INFINITY)
+        return super().loss(model, batch, step)
+
+
+def limit_file_size(most):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, resource.RLIM_INFINITY))
+
+
+def run_on_a_full_disk(case):
+    try:
+        return run(case)
+    finally:
+        limit_file_size(resource.RLIM_INFINITY)

@@ -1,8 +1,6 @@
 """What is kept in a run folder, and what happens when it is damaged, foreign or full."""
 
 import json
-import resource
-import signal
 from functools import partial
 
 import pytest
@@ -11,7 +9,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
-from tests.checkpoints.runs import Run, run
+from tests.checkpoints.runs import DiskFillsUp, Run, run, run_on_a_full_disk
 from tests.run_folder import saved_steps
 from tests.training.cases import Case, CaseTrainer, assert_close, collected_warnings, error_of, rows
 
@@ -108,28 +106,6 @@ def test_patience_outlives_a_resume_and_the_best_checkpoint_is_kept(pools, tmp_p
 
 def test_a_misspelt_monitor_is_named(pools, tmp_path):
     assert "Did you mean error?" in error_of(pools[2], Run(output_dir=tmp_path, monitor="eror"), run)
-
-
-class DiskFillsUp(Run):
-    """The system's limit on a file's size makes writes fail as on a full disk."""
-
-    width, full_steps = 2000, ()
-
-    def loss(self, model, batch, step):
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        limit_file_size(100_000 if step in self.full_steps else resource.RLIM_INFINITY)
-        return super().loss(model, batch, step)
-
-
-def limit_file_size(most):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (most, resource.RLIM_INFINITY))
-
-
-def run_on_a_full_disk(case):
-    try:
-        return run(case)
-    finally:
-        limit_file_size(resource.RLIM_INFINITY)
 
 
 def test_a_failed_write_is_a_warning_while_a_later_checkpoint_can_make_up_for_it(pools, tmp_path):

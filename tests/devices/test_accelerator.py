@@ -17,6 +17,7 @@ from tests import gpus
 from tests.checkpoints.runs import Run, run
 from tests.evaluation.harness import rows, scorer
 from tests.ranks import Ranks
+from tests.training.blocks import SHARDS, Stacked
 from tests.training.cases import Case, CaseTrainer, assert_close, collected_warnings, fit
 from tests.training.losses import Contrastive, Mixed
 from tests.training.norms import Normed
@@ -86,6 +87,24 @@ def test_two_gloo_ranks_that_share_a_gpu():
             assert_equals_the_plain_loop(Accelerator("cuda", {2: two}), name)
 
 
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_sharded_run_equals_the_plain_loop_across_a_resume(accelerator, tmp_path, shard, ranks):
+    if ranks not in accelerator.pools:
+        pytest.skip("a GPU test has two ranks")
+    settings = {"shard": shard, "device": accelerator.name, "output_dir": tmp_path, "max_grad_norm": 0.1}
+    case = partial(Stacked, norm=True, gathers=True, samples=23, **settings)
+    accelerator.run(resumed_on_device, case(steps=2), ranks=ranks)
+    for state in accelerator.run(resumed_on_device, case(steps=4), ranks=ranks):
+        assert_close(state, case(steps=4).expected())
+
+
+def resumed_on_device(case):
+    trainer = case.trainer()
+    trainer.fit("auto")
+    return {name: value.clone() for name, value in trainer.model.state_dict().items()}
+
+
 class SinglePrecision(Case):
     def build_model(self):
         return super().build_model().float()
@@ -99,17 +118,19 @@ def test_fp32_equals_the_plain_loop(accelerator):
     assert_close(accelerator.run(fit_on_device, case)[1][0], case.expected(), 1e-5)
 
 
+@pytest.mark.parametrize("shard", ["none", "model"])
 @pytest.mark.parametrize("precision, tolerance", [("fp16", 2e-3), ("bf16", 1e-2)])
-def test_half_precision_equals_the_plain_loop(accelerator, precision, tolerance):
-    case = HalfPrecision(precision=precision, factor=0.1, samples=7, device=accelerator.name)
+def test_half_precision_equals_the_plain_loop(accelerator, precision, tolerance, shard):
+    case = HalfPrecision(precision=precision, factor=0.1, samples=7, device=accelerator.name, shard=shard)
     (state, applied), (expected, steps) = accelerator.run(fit_and_count_updates, case)[1], with_grad_scaler(case)
     assert applied == steps
     assert_close(state, expected, tolerance)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_real_fp16_overflow_is_skipped(accelerator, fused):
-    case = HalfPrecision(precision="fp16", factor=1e3, fused=fused, samples=7, steps=16, device=accelerator.name)
+@pytest.mark.parametrize(("fused", "shard"), [(False, "none"), (True, "none"), (True, "model")])
+def test_a_real_fp16_overflow_is_skipped(accelerator, fused, shard):
+    where = {"device": accelerator.name, "shard": shard}
+    case = HalfPrecision(precision="fp16", factor=1e3, fused=fused, samples=7, steps=16, **where)
     state, applied = accelerator.run(fit_and_count_updates, case)[1]
     assert 0 < applied < 12
     calm = HalfPrecision(precision="fp16", factor=0.1, samples=7, steps=applied)

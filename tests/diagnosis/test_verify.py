@@ -62,6 +62,15 @@ def test_a_planted_fault_is_named(pools, tmp_path, fault):
     assert cure in text
 
 
+@pytest.mark.parametrize("shard", ["optimizer", "model"])
+def test_a_sharded_run_is_verified_and_its_fault_is_named(pools, tmp_path, shard):
+    settings = f"run.shard={shard}", "run.ema_decay=0.5"
+    same, text = verify(pools, 3, tmp_path / "sound", RECIPE, *settings)
+    assert same, text
+    _, text = verify(pools, 2, tmp_path / "faulty", RECIPE, *settings, "model.second=CentreGradient")
+    assert "The first thing that differs is the gradient of blocks.1.0." in text
+
+
 def test_a_weight_that_only_another_rank_edits_is_named(pools, tmp_path):
     same, text = verify(pools, 2, tmp_path, RECIPE, "trainer.fault=edit on one rank")
     assert not same
