@@ -3,12 +3,14 @@
 import multiprocessing
 import os
 import random
+import re
 import socket
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -105,6 +107,11 @@ def take_turns(
         for job in jobs.values():
             job.close()
     return {name: values[warm_up:] for name, values in seconds.items()}
+
+
+def megabytes(field: str) -> float:
+    """Of this process: "VmRSS" now, or "VmHWM" at its peak."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def with_spread(values: list[float], form: str) -> str:

@@ -7,13 +7,13 @@ imported libraries, so it holds weights, optimizer, gradients and activations. T
 import argparse
 import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from _turns import megabytes
 from torch.utils.data import DataLoader
 
 from safedist import TrainerConfig
@@ -21,10 +21,6 @@ from safedist.tasks.detection.data import collate
 from safedist.tasks.fusion import FusionModel, FusionTrainer
 
 WARM_UP = 3
-
-
-def status_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 class Measured(FusionTrainer):
@@ -40,12 +36,12 @@ class Measured(FusionTrainer):
         else:
             Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
             super().train_step(batches)
-            self.peaks.append(status_bytes("VmHWM") - self.libraries)
+            self.peaks.append(2**20 * megabytes("VmHWM") - self.libraries)
 
 
 def peaks(balance_every, steps, size, batch_size):
     """Each step's peak in MB, for the model of fusion/small."""
-    libraries = status_bytes("VmRSS")
+    libraries = 2**20 * megabytes("VmRSS")
     torch.manual_seed(0)
     model = FusionModel(3, pretrained=False, channels=64, head_convs=2, extra_levels=False)
     target = {"boxes": torch.tensor([[8.0, 8.0, 48.0, 56.0]]), "labels": torch.tensor([1])}

@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import re
 import statistics
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 import torchvision
-from _turns import Turn, report_of, take_turns, with_spread
+from _turns import Turn, megabytes, report_of, take_turns, with_spread
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -74,10 +73,6 @@ def accumulating_by_hand(turn: Turn) -> None:
                 (F.cross_entropy(model(own_inputs), own_labels) / PIECES).backward()
             optimizer.step()
             turn()
-
-
-def megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def peaks(name: str, turn: Turn, **settings: Any) -> None:

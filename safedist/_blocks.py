@@ -11,6 +11,7 @@ from safedist._wording import listing
 from safedist.errors import SafedistError
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_PLAIN = (*_CONTAINERS, nn.Sequential)
 
 
 def matching_modules(model: nn.Module, patterns: Sequence[str], setting: str) -> dict[str, nn.Module]:
@@ -45,14 +46,18 @@ def matching_modules(model: nn.Module, patterns: Sequence[str], setting: str) ->
     return outermost
 
 
-def repeated_blocks(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
-    """The outermost members of a ModuleList or a Sequential that has several of their class."""
+def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    return dict(_repeated_in(model, "", Counter(map(type, model.modules()))))
+
+
+def _repeated_in(module: nn.Module, path: str, in_model: Counter[type]) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost members of a list that has several of their class. Failing those, modules whose class recurs."""
     members = {f"{path}.{name}".lstrip("."): child for name, child in module.named_children()}
-    kinds = Counter(map(type, members.values())) if isinstance(module, nn.ModuleList | nn.Sequential) else Counter()
-    blocks: dict[str, nn.Module] = {}
+    in_list = Counter(map(type, members.values())) if isinstance(module, nn.ModuleList | nn.Sequential) else Counter()
     for name, member in members.items():
-        blocks |= dict(_callable_parts(member, name)) if kinds[type(member)] > 1 else repeated_blocks(member, name)
-    return blocks
+        inner = [] if in_list[type(member)] > 1 else list(_repeated_in(member, name, in_model))
+        recurs = in_model[type(member)] > 1 and any(member.children()) and not isinstance(member, _PLAIN)
+        yield from inner or (_callable_parts(member, name) if in_list[type(member)] > 1 or recurs else ())
 
 
 def _callable_parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

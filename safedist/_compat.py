@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.autograd.function import BackwardCFunction as PythonNode
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -113,6 +114,10 @@ def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """Those that its `step` calls before and after."""
     names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
     return [getattr(optimizer, name, {}) if hasattr(type(optimizer).step, "hooked") else {} for name in names]
+
+
+def global_step_hooks() -> list[dict[int, Any]]:
+    return [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 @contextmanager

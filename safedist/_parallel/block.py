@@ -13,7 +13,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -33,9 +32,10 @@ from safedist._compat import (
 )
 from safedist._parallel.rows import blocks_by_storage, guarded, retire, with_rows
 from safedist._parallel.tape import current_tape, is_replaying
+from safedist._parallel.transport import Transport
 from safedist._runtime import world
 from safedist._runtime.activity import now, users_frames
-from safedist._runtime.communication import on_request, tag_of, taking_requests
+from safedist._runtime.communication import requested, tag_of, taking_requests
 from safedist._runtime.failures import PeerLostError
 from safedist._runtime.fingerprints import quick_checksum
 from safedist.errors import SafedistError
@@ -47,7 +47,9 @@ _blocks: WeakValueDictionary[int, "Block"] = WeakValueDictionary()
 
 
 class Block:
-    def __init__(self, name: str, module: Any, sharded: dict[str, nn.Parameter], mesh: DeviceMesh) -> None:
+    def __init__(
+        self, name: str, module: Any, sharded: dict[str, nn.Parameter], mesh: DeviceMesh, transport: Transport
+    ) -> None:
         """`sharded` has the parameters to shard, by their names in the module. They go to the device only now."""
         self.name, self.module, self._number = name, module, next(world.once("blocks", itertools.count))
         self.used: set[Tensor] = set()
@@ -57,7 +59,7 @@ class Block:
         self.has_gradients = self.was_called = self.was_called_elsewhere = False
         self.writes: dict[int | None, Any] = defaultdict(int)
         """By storage, a checksum of what the program has written to each parameter."""
-        _blocks[self._number] = self
+        _blocks[self._number], self._transport = self, transport
         for original in sharded.values():
             original.data = original.data.to(mesh.device_type).contiguous()
         whole = set(module.parameters()) - set(sharded.values())
@@ -69,8 +71,8 @@ class Block:
         module.set_gradient_divide_factor(1)
         module.set_force_sum_reduction_for_comms(True)
         module.set_modules_to_backward_prefetch([module])
-        module.set_custom_all_gather(_Collective(self._gather))
-        module.set_custom_reduce_scatter(_Collective(self._sum))
+        module.set_custom_all_gather(_Collective(self._gather, transport))
+        module.set_custom_reduce_scatter(_Collective(self._sum, transport))
         self.parameters = {path: guarded(module.get_parameter(path)) for path in sharded}
         self.originals = {self.parameters[path]: original for path, original in sharded.items()}
         for path, parameter in self.parameters.items():
@@ -203,10 +205,10 @@ class Block:
         self._ask(_SUM, result, own.zero_() if now.is_placeholder else own)
 
     def _ask(self, kind: int, result: Tensor, own: Tensor) -> None:
-        operation = dist.reduce_scatter_single if kind == _SUM else dist.all_gather_single
         with world.pretending_to_be_alone(False), taking_requests(serve):
             try:
-                on_request(_KINDS * self._number + kind, operation, result, own)
+                with requested(_KINDS * self._number + kind):
+                    self._transport.exchange(result, own, is_sum=kind == _SUM)
             except PeerLostError:
                 if now.phase:
                     raise
@@ -268,11 +270,8 @@ class _Read(torch.autograd.Function):
 class _Collective:
     """As FSDP2 wants one."""
 
-    def __init__(self, run: Callable[[Tensor, Tensor], None]) -> None:
-        self._run = run
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+    def __init__(self, run: Callable[[Tensor, Tensor], None], transport: Transport) -> None:
+        self._run, self.allocate = run, transport.allocate
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         self._run(output_tensor, input_tensor)

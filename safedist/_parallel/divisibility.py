@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
-from safedist._compat import step_hooks, tree_leaves
+from safedist._compat import global_step_hooks, hooks_held, step_hooks, tree_leaves
 from safedist._runtime.randomness import shared_stream
 from safedist.errors import SafedistError
 
@@ -114,7 +114,8 @@ class _Trial:
                 for number, miniature in miniatures.items():
                     gradient = gradients[number][step].to(self._device)
                     miniature.grad = gradient.to_sparse(1) if isinstance(optimizer, SparseAdam) else gradient
-                optimizer.step()
+                with hooks_held(global_step_hooks()):
+                    optimizer.step()
         return {number: miniature.detach() for number, miniature in miniatures.items()}
 
 

@@ -31,6 +31,7 @@ from safedist._parallel.owned import Owned
 from safedist._parallel.rows import blocks_by_storage, with_rows
 from safedist._parallel.sparse import sparse_weights
 from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradients
+from safedist._parallel.transport import Transport
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import (
@@ -62,6 +63,7 @@ class Sharded(Owned):
         self._models_blocks: list[Block] = []
         """Without those of the average."""
         self._root: Any = None
+        self._transport = Transport()
         self._originals: dict[Tensor, Any] = {}
         self._gathered: dict[Tensor, Tensor] = {}
         self._is_running = False
@@ -120,7 +122,7 @@ class Sharded(Owned):
         shapes = {name: repr([list(p.shape) for p in own.values()]) for name, (_, own) in plan.items()}
         require_agreement("the blocks to shard", shapes, "Every rank must build the same model.")
         self._move_all_but(model, plan)
-        return [Block(name, block, own, mesh) for name, (block, own) in plan.items()]
+        return [Block(name, block, own, mesh, self._transport) for name, (block, own) in plan.items()]
 
     def _shard(self, optimizers: Iterable[Optimizer], average: nn.Module | None) -> None:
         mesh = DeviceMesh.from_group(world.own_group("gradients", self._device), self._device.type)
@@ -156,6 +158,7 @@ class Sharded(Owned):
         finally:
             self._is_running = False
             self._reset()
+            self._transport.free()
 
     # A pass.
 

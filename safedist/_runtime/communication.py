@@ -88,10 +88,8 @@ def proceed_together(state: str = "going on", request: int = 0) -> None:
         _helper(requests)
 
 
-def _start(
-    operation: Callable[..., Any], purpose: Purpose, device: torch.device, *arguments: Any, request: int = 0
-) -> Collective:
-    proceed_together(request=request)
+def _start(operation: Callable[..., Any], purpose: Purpose, device: torch.device, *arguments: Any) -> Collective:
+    proceed_together()
     group = world.own_group(purpose, device)
     name = f"safedist {group.group_name}"
     number = now.collectives_entered[name] = now.collectives_entered.get(name, 0) + 1
@@ -99,8 +97,20 @@ def _start(
     return Collective(work, name, number, operation.__name__)
 
 
-def on_request(request: int, operation: Callable[..., Any], result: torch.Tensor, own: torch.Tensor) -> None:
-    finish(_start(operation, "gradients", own.device, result, own, request=request))
+@contextmanager
+def requested(request: int) -> Iterator[None]:
+    """Every rank enters with the same request, so the collectives in here need no message before them."""
+    global _is_meeting
+    proceed_together(request=request)
+    outer, _is_meeting = _is_meeting, True
+    try:
+        yield
+    finally:
+        _is_meeting = outer
+
+
+def exchange_shares(operation: Callable[..., Any], result: torch.Tensor, own: torch.Tensor) -> None:
+    finish(_start(operation, "gradients", own.device, result, own))
 
 
 def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Collective:

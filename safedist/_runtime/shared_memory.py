@@ -1,4 +1,4 @@
-"""Summing large CPU tensors through memory that the ranks of one machine share.
+"""Summing and gathering large CPU tensors through memory that the ranks of one machine share.
 
 gloo sends them through the kernel's network stack even there, which costs several times as much.
 """
@@ -6,6 +6,7 @@ gloo sends them through the kernel's network stack even there, which costs sever
 import mmap
 import os
 import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -26,23 +27,50 @@ class SharedMemory:
     def __init__(self, buffers: list[Tensor]) -> None:
         self._buffers = buffers
         """Of each rank, with a slot for each slice."""
+        self._others = [other for other in range(world.size()) if other != world.rank()]
 
     def sum_in_place(self, tensor: Tensor) -> None:
-        rank, size = world.rank(), world.size()
-        others = [other for other in range(size) if other != rank]
-        slots = [buffer.view(tensor.dtype).view(size, -1) for buffer in self._buffers]
-        for segment in tensor.view(-1).split(slots[0].numel()):
-            slices = segment.tensor_split(size)
-            own = slices[rank]
-            for other in others:
-                slots[rank][other, : len(slices[other])] = slices[other]
+        for segment in tensor.view(-1).split(world.size() * _SLOT_BYTES // tensor.itemsize):
+            slices = segment.tensor_split(world.size())
+            self._add_others(slices[world.rank()], slices)
+            self._share(slices[world.rank()], slices)
+
+    def gather(self, result: Tensor, own: Tensor) -> None:
+        """As `all_gather_single`."""
+        for piece, slices in _segments(own, result):
+            slices[world.rank()].copy_(piece)
             _meet()
-            for other in others:
-                own += slots[other][rank, : len(own)]
-            slots[rank][rank, : len(own)] = own
+            self._share(piece, slices)
+
+    def sum_and_scatter(self, result: Tensor, own: Tensor) -> None:
+        """As `reduce_scatter_single`."""
+        for piece, slices in _segments(result, own):
+            self._add_others(piece.copy_(slices[world.rank()]), slices)
             _meet()
-            for other in others:
-                slices[other].copy_(slots[other][other, : len(slices[other])])
+
+    # The ranks must meet between two calls of the same one of these, or a slot is written while it is read.
+
+    def _add_others(self, total: Tensor, slices: Sequence[Tensor]) -> None:
+        for other in self._others:
+            self._slot(world.rank(), other, slices[other]).copy_(slices[other])
+        _meet()
+        for other in self._others:
+            total += self._slot(other, world.rank(), total)
+
+    def _share(self, own: Tensor, slices: Sequence[Tensor]) -> None:
+        self._slot(world.rank(), world.rank(), own).copy_(own)
+        _meet()
+        for other in self._others:
+            slices[other].copy_(self._slot(other, other, slices[other]))
+
+    def _slot(self, writer: int, number: int, like: Tensor) -> Tensor:
+        return self._buffers[writer][number * _SLOT_BYTES :][: like.nbytes].view(like.dtype)
+
+
+def _segments(share: Tensor, whole: Tensor) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
+    length = _SLOT_BYTES // share.itemsize
+    for piece, rows in zip(share.view(-1).split(length), whole.view(world.size(), -1).split(length, 1), strict=True):
+        yield piece, rows.unbind()
 
 
 def shared_memory() -> SharedMemory | None:

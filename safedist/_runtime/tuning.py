@@ -1,4 +1,4 @@
-"""What safedist asks of Linux and glibc to make training on CPUs faster. None of it changes a result."""
+"""What safedist asks of Linux and glibc to make training on CPUs faster or smaller. None of it changes a result."""
 
 import ctypes
 import os
@@ -6,11 +6,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+import psutil
+import torch
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _USERS_CHOICES = ("GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
 _MOST_KEPT_BYTES = 2**30
 # The most that every glibc accepts. Larger blocks still go back to the system at once.
 _LARGEST_KEPT_BLOCK = 2**25
+_MOST_BYTES_IN_HOLES = 2**25
+_peak_when_trimmed = 0
 
 
 @contextmanager
@@ -35,3 +40,18 @@ def keep_freed_memory() -> None:
     if not is_chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
         mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
+
+
+def trim_heap_at_new_peak(device: torch.device) -> None:
+    """Freed weights and gradients leave holes in glibc's heap, which would soon outweigh what sharding saves.
+
+    Memory that has gone back to the system is slow to use again, so the holes stay while they raise no peak.
+    """
+    global _peak_when_trimmed
+    if device.type == "cpu" and _resident_bytes() > _peak_when_trimmed + _MOST_BYTES_IN_HOLES:
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        _peak_when_trimmed = max(_peak_when_trimmed, _resident_bytes())
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss

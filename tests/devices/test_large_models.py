@@ -47,7 +47,9 @@ def test_it_trains_saves_and_resumes_and_is_never_whole_on_a_device(simulated_po
     assert "shard='model'" in simulated_pools[3].run(fit_within, Deep(**settings), room)[0]
     for steps in (1, 2):
         said = simulated_pools[3].run(fit_within, Deep(shard="model", steps=steps, **settings), room)[0]
-        assert "each rank holds 607.6 kB of the 1.8 MB of weights" in said
+        # Rank 0 has a third of the rows of each layer, and two of the last one's four.
+        own = 8 * (DEPTH * (WIDTH + 3) * WIDTH // 3 + 5 * WIDTH // 3 + 2 * (WIDTH + 1))
+        assert f"each rank holds {own / 1000:.1f} kB of the 1.8 MB of weights" in said
     assert_close(load_file(tmp_path / "model.safetensors"), Deep().expected())
 
 
@@ -56,7 +58,7 @@ class Wide(Case):
 
 
 @pytest.mark.parametrize(("case", "room", "is_advised"), [(Deep, 1.5 * WEIGHTS, True), (Wide, 2 * 10**6, False)])
-def test_sharding_is_advised_only_where_the_weights_are_the_cause(simulated_pools, case, room, is_advised):
-    (report,) = simulated_pools[1].run(fit_within, case(device="sim"), room)
+def test_sharding_is_advised_only_where_the_weights_are_the_cause(simulated_pools, tmp_path, case, room, is_advised):
+    (report,) = simulated_pools[1].run(fit_within, case(device="sim", output_dir=tmp_path), room)
     assert "micro_batch_size" in report
     assert ("run on several devices, and set shard='optimizer'" in report) == is_advised

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import timm.optim
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 from safedist import TrainerConfig
 from safedist._blocks import repeated_blocks
 from tests.ranks import own_rank
-from tests.training.blocks import SHARDS, Stacked
+from tests.training.blocks import SHARDS, Block, Stacked
 from tests.training.cases import Case, CaseTrainer, assert_close, assert_same, error_of, fit, layers, rows
 
 FEATURES = {
@@ -28,6 +29,20 @@ FEATURES = {
 @pytest.mark.parametrize("shard", SHARDS)
 def test_it_equals_the_plain_loop(ranks, shard, feature):
     assert assert_same(ranks, Stacked(shard=shard, split_check="error", **FEATURES[feature])) == []
+
+
+class Large(Case):
+    """Its blocks travel through shared memory: two in several pieces, and between them others of one size."""
+
+    steps, samples = 3, 15
+
+    def model(self):
+        widths = [4, 1400, 1301, *[400] * 4, 1400, 1301, 4]
+        return nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.Tanh()) for pair in pairwise(widths)))
+
+
+def test_large_blocks_equal_the_plain_loop(pools):
+    assert assert_same(pools[3], Large(shard="model", accumulation=2)) == []
 
 
 def holdings(case):
@@ -65,6 +80,7 @@ class Stage(nn.Module):
     [
         (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.LayerNorm(4)), ["0", "2"]),
         (layers(a=None, b=None, c=nn.Sequential(nn.Linear(4, 4))), []),
+        (layers(first=Block(False), then=nn.Sequential(Block(False)), head=nn.Linear(4, 4)), ["first", "then.0"]),
         (nn.ModuleList([Stage(), Stage()]), ["0.attention", "0.mlp", "1.attention", "1.mlp"]),
         (
             layers(body=nn.ModuleList([nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in "ab"])),
@@ -138,18 +154,16 @@ class Written(Case):
         if self.way == "a weight outside its block":
             return F.mse_loss(F.linear(hidden, model[1].weight) @ model[2].weight.detach().T + model[2].bias, batch[1])
         twice = partial(checkpoint, model[1], use_reentrant=self.way == "a reentrant checkpoint")
-        output = model[2](twice(twice(hidden)[:, 0])[:, 0] if "checkpoint" in self.way else model[1](hidden)[:, 0])[
-            :, 0
-        ]
+        hidden = twice(twice(hidden)[:, 0]) if "checkpoint" in self.way else model[1](hidden)
+        output = model[2](hidden[:, 0])[:, 0]
         loss = F.mse_loss(output, batch[1])
         if self.way == "a weight's own gradient":
             mean = output.mean()
             return loss + 0 * torch.autograd.grad(mean, model[2].weight, retain_graph=True)[0].sum()
         if self.way == "a gradient penalty":
             return loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
-        return loss + 0.1 * sum(weight.square().sum() for weight in model.parameters()) * (
-            self.way == "a weight penalty"
-        )
+        is_penalised = self.way == "a weight penalty"
+        return loss + 0.1 * is_penalised * sum(weight.square().sum() for weight in model.parameters())
 
 
 WAYS = ["a loss that a block keeps", "a weight outside its block", "a gradient penalty", "a weight penalty"]

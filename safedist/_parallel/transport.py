@@ -1,0 +1,48 @@
+"""How the rows of sharded blocks travel. A device does it well by itself, and a CPU needs help."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from safedist._compat import users_of_storage
+from safedist._runtime.communication import exchange_shares
+from safedist._runtime.shared_memory import LEAST_BYTES, shared_memory
+from safedist._runtime.tuning import trim_heap_at_new_peak
+
+# FSDP2 holds two messages of weights, one of gradients, and their sum.
+_MOST_BUFFERS = 4
+
+
+class Transport:
+    def __init__(self) -> None:
+        self._buffers: list[tuple[Tensor, int]] = []
+        """The latest last, each with the number of users that it has when it is free."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A CPU has no caching allocator."""
+        if device.type != "cpu":
+            return torch.empty(*size, dtype=dtype, device=device)
+        for index, (buffer, users) in enumerate(self._buffers):
+            if (buffer.shape, buffer.dtype, users_of_storage(buffer)) == (tuple(size), dtype, users):
+                self._buffers.append(self._buffers.pop(index))
+                return buffer.detach()
+        # It may be first needed in an evaluation, and later in training.
+        with torch.inference_mode(False):
+            buffer = torch.empty(*size, dtype=dtype, device=device)
+        self._buffers = [*self._buffers, (buffer, users_of_storage(buffer))][-_MOST_BUFFERS:]
+        return buffer.detach()
+
+    def free(self) -> None:
+        self._buffers.clear()
+
+    @torch.no_grad()
+    def exchange(self, result: Tensor, own: Tensor, *, is_sum: bool) -> None:
+        """Gathers the ranks' rows, or gives each rank the sum of its rows. Every rank calls this."""
+        if own.is_cpu and max(result.nbytes, own.nbytes) >= LEAST_BYTES:
+            trim_heap_at_new_peak(own.device)
+            if shared := shared_memory():
+                (shared.sum_and_scatter if is_sum else shared.gather)(result, own)
+                return
+        exchange_shares(dist.reduce_scatter_single if is_sum else dist.all_gather_single, result, own)
