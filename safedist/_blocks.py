@@ -12,6 +12,7 @@ from safedist.errors import SafedistError
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _PLAIN = (*_CONTAINERS, nn.Sequential)
+_LEAST_IN_A_LARGE_LAYER = 2**16
 
 
 def matching_modules(model: nn.Module, patterns: Sequence[str], setting: str) -> dict[str, nn.Module]:
@@ -51,13 +52,21 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _repeated_in(module: nn.Module, path: str, in_model: Counter[type]) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost members of a list that has several of their class. Failing those, modules whose class recurs."""
+    """The outermost that stand in a row with others of their class. Failing those, modules whose class recurs."""
     members = {f"{path}.{name}".lstrip("."): child for name, child in module.named_children()}
-    in_list = Counter(map(type, members.values())) if isinstance(module, nn.ModuleList | nn.Sequential) else Counter()
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    row = [member for member in members.values() if is_list or _is_large_layer(member)]
+    in_row = Counter(map(type, row))
     for name, member in members.items():
-        inner = [] if in_list[type(member)] > 1 else list(_repeated_in(member, name, in_model))
+        repeats = in_row[type(member)] > 1 and (is_list or member in row)
+        inner = [] if repeats else list(_repeated_in(member, name, in_model))
         recurs = in_model[type(member)] > 1 and any(member.children()) and not isinstance(member, _PLAIN)
-        yield from inner or (_callable_parts(member, name) if in_list[type(member)] > 1 or recurs else ())
+        yield from inner or (_callable_parts(member, name) if repeats or recurs else ())
+
+
+def _is_large_layer(module: nn.Module) -> bool:
+    weights = (weight for weight in module.parameters(recurse=False) if not nn.parameter.is_lazy(weight))
+    return any(weight.numel() >= _LEAST_IN_A_LARGE_LAYER for weight in weights)
 
 
 def _callable_parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +66,14 @@ def forwards_replaced(forwards: dict[nn.Module, Any]) -> Iterator[None]:
             del vars(module)["forward"]
             if previous:
                 vars(module)["forward"] = previous
+
+
+def count_writes(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def buffer_table(module: nn.Module) -> Any:
@@ -142,6 +150,22 @@ def gradient_hooks_held(parameters: Iterable[Tensor]) -> AbstractContextManager[
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
+without_function_modes = torch._C.DisableTorchFunction
+
+
+def shield_fsdp_hooks(module: nn.Module) -> None:
+    """From a mode that changes dtypes, under which the ranks would send messages of different sizes."""
+
+    def shielded(hook: Any, *arguments: Any) -> Any:
+        with without_function_modes():
+            return hook(*arguments)
+
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in hooks.items():
+            if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                hooks[key] = torch.compiler.disable(partial(shielded, hook))
+
+
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "_local_tensor")
 
@@ -161,7 +185,7 @@ def fsdp_parameters(block: Any) -> list[tuple[nn.Parameter, Tensor]]:
     return [(own.sharded_param, own._sharded_param_data) for own in group.fsdp_params]
 
 
-def replace_conversion(module: nn.Module, convert: Callable[[Callable[[Tensor], Tensor]], None]) -> None:
+def replace_conversion(module: nn.Module, convert: Callable[[Callable[[Tensor], Tensor]], Any]) -> None:
     """`to`, `half` and their like then call `convert` with what they would do to each of the module's tensors."""
     vars(module)["_apply"] = lambda function, recurse=True: convert(function) or module
 
@@ -304,7 +328,7 @@ def creation_number(node: Any) -> int:
 
 
 def next_creation_number() -> int:
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch.autograd._get_sequence_nr()
 
 
 # Process groups.

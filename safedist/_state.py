@@ -126,7 +126,7 @@ class RunState:
         """Every rank enters this before it uses the model."""
         with (
             explaining_lack_of_memory(self.config, self.is_mostly_weights),
-            self.strategy.running(self.optimizers.by_name, self.average and self.average.model),
+            self.strategy.running(self.optimizers.by_name, self.average.model if self.average else None),
         ):
             yield
 

@@ -112,10 +112,8 @@ class DividedCheckpointer(Checkpointer):
 
     def _write_weights(self) -> None:
         """Rank 0 gets one whole tensor at a time."""
-        average = self._state.average
-        for file, model in {format.WEIGHTS: self._state.model, format.AVERAGE: average and average.model}.items():
-            if model is None:
-                continue
+        average = {format.AVERAGE: self._state.average.model} if self._state.average else {}
+        for file, model in {format.WEIGHTS: self._state.model, **average}.items():
             weights = format.in_file_order(split_state(model)[0])
             wholes = (value.clone() if is_sharded(value) else value for value in weights.values())
             problem = None

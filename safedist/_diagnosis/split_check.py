@@ -148,11 +148,12 @@ def _check_part(
     compare = partial(_differences, state, window, ranks)
     is_exact = dtypes == {torch.float64}
     found = list(compare(parts, whole, _EXACT if is_exact else _SUSPECT))
-    # FSDP2 gathers sharded weights in their own dtype.
-    can_widen = not state.strategy.divides_gradients
-    if found and (can_widen or not is_exact):
+    if found:
         found = list(compare(parts, whole, _HALF if is_half else _SINGLE))
-        if can_widen and sum(weight.numel() for weight in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64:
+        # The graph then holds every block's weights, which a sharded model affords only to avoid a false alarm.
+        is_dear = state.strategy.divides_gradients and not found
+        most = _MOST_PARAMETERS_IN_FLOAT64 // (20 if is_dear else 1)
+        if sum(weight.numel() for weight in window.inventory.parameters) <= most:
             with suppress(CannotTellError):
                 found = list(compare(*passes(trial._replace(precision="float64")), _EXACT))
     if not found:

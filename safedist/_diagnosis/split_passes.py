@@ -238,7 +238,7 @@ def _in_float64(state: RunState) -> Iterator[None]:
         (module, name, tensor)
         for _, module in state.named_modules()
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        if tensor.is_floating_point() and tensor.dtype != torch.float64
+        if tensor.is_floating_point() and tensor.dtype != torch.float64 and not is_sharded(tensor)
     ]
     copies: dict[Tensor, Tensor] = {}
     try:
@@ -247,7 +247,8 @@ def _in_float64(state: RunState) -> Iterator[None]:
                 wide = tensor.detach().double()
                 copies[tensor] = nn.Parameter(wide, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else wide
             setattr(module, name, copies[tensor])
-        yield
+        with state.strategy.gathering_in_float64():
+            yield
     finally:
         for module, name, tensor in slots:
             setattr(module, name, tensor)

@@ -19,16 +19,20 @@ from torch.distributed.fsdp import fully_shard
 
 from safedist._compat import (
     base_of,
+    count_writes,
     fsdp_parameters,
     gather_for_backward,
     is_sharded,
     local,
     next_creation_number,
+    parameter_table,
     replace_conversion,
     share_gradient_hooks,
+    shield_fsdp_hooks,
     storage_number,
     tree_leaves,
     tree_map_only,
+    without_function_modes,
 )
 from safedist._parallel.rows import blocks_by_storage, guarded, retire, with_rows
 from safedist._parallel.tape import current_tape, is_replaying
@@ -56,7 +60,7 @@ class Block:
         """The parameters to which this rank has given a gradient."""
         self.watcher: Callable[[Tensor, Tensor], None] | None = None
         """It gets this rank's gradients, in place of their sum."""
-        self.has_gradients = self.was_called = self.was_called_elsewhere = False
+        self.widens = self.has_gradients = self.was_called = self.was_called_elsewhere = False
         self.writes: dict[int | None, Any] = defaultdict(int)
         """By storage, a checksum of what the program has written to each parameter."""
         _blocks[self._number], self._transport = self, transport
@@ -66,7 +70,9 @@ class Block:
         self._first_nodes: list[int] = []
         module.register_forward_hook(self._after_forward)
         fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+        shield_fsdp_hooks(module)
         module.register_forward_pre_hook(self._before_forward)
+        _WritableInputs(module)
         # Our terms are weighted for a sum.
         module.set_gradient_divide_factor(1)
         module.set_force_sum_reduction_for_comms(True)
@@ -115,6 +121,11 @@ class Block:
     def _before_forward(self, *_: Any) -> None:
         self._first_nodes.append(next_creation_number())
         self.was_called = True
+        if self.widens:
+            # FSDP2 puts its own back when it frees them.
+            gathered = set(self.gathered.values())
+            for table in map(parameter_table, self.module.modules()):
+                table.update({name: own.double() for name, own in table.items() if own in gathered})
 
     @torch.compiler.disable
     def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -252,7 +263,41 @@ def serve(requests: Sequence[int]) -> None:
     first = min(filter(None, requests), key=_place_in_a_step)
     if requests[world.rank()] != first:
         number, kind = divmod(first, _KINDS)
-        _blocks[number].serve(kind)
+        with without_function_modes():
+            _blocks[number].serve(kind)
+
+
+class _WritableInputs:
+    """FSDP2 hands a block views that it may not write to, as `ReLU(inplace=True)` does. So it gets copies."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._given: tuple[Any, ...] = ()
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._writes: bool | None = None
+        """Copies are made until a call has shown that it does not."""
+        module.register_forward_pre_hook(self._note, prepend=True)
+        module.register_forward_pre_hook(self._copy)
+        module.register_forward_hook(self._write_back)
+
+    @torch.compiler.disable
+    def _note(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._given, self._copies = inputs, {}
+
+    @torch.compiler.disable
+    def _copy(self, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        for index, (given, view) in enumerate(zip(self._given, inputs, strict=True)):
+            if self._writes is not False and isinstance(view, Tensor) and view is not given:
+                self._copies[index] = given, view.clone()
+        self._given = ()
+        return tuple(self._copies[index][1] if index in self._copies else own for index, own in enumerate(inputs))
+
+    @torch.compiler.disable
+    def _write_back(self, *_: Any) -> None:
+        while self._copies:
+            given, copy = self._copies.popitem()[1]
+            self._writes = self._writes or count_writes(copy) > 0
+            if count_writes(copy):
+                given.copy_(copy)
 
 
 class _Read(torch.autograd.Function):

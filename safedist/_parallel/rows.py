@@ -51,7 +51,7 @@ class Rows(DTensor):
     __slots__ = ()
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else None
         if any(kind is _Replaced for kind in types):
@@ -79,7 +79,7 @@ class Rows(DTensor):
             return target
         return _on_the_whole(func, args, kwargs)
 
-    def full_tensor(self, **_: Any) -> Tensor:  # type: ignore[override]
+    def full_tensor(self, **_: Any) -> Tensor:
         return self.clone()
 
     def numpy(self, **options: Any) -> Any:

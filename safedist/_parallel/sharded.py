@@ -208,6 +208,14 @@ class Sharded(Owned):
                 block.watcher = lambda parameter, gradient: seen[parameter].append(summarise(gradient))
             yield take
 
+    @contextmanager
+    def gathering_in_float64(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for block in self._blocks:
+                stack.callback(setattr, block, "widens", False)
+                block.widens = True
+            yield
+
     def refuse_lost_writes(self, written: list[Tensor]) -> None:
         storages = set(map(storage_number, written))
         gathered = {name: self._gathered[p] for name, p in self._model.named_parameters() if p in self._gathered}

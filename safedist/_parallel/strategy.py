@@ -94,6 +94,10 @@ class Strategy:
         """For a rehearsal. The function takes away this rank's gradients, and summarises the parts of each."""
         yield lambda: [[] if own is None else [summarise(own)] for own in take_gradients(parameters)]
 
+    def gathering_in_float64(self) -> AbstractContextManager[None]:
+        """For a rehearsal, which can widen only the weights that are whole."""
+        return nullcontext()
+
     def refuse_lost_writes(self, written: list[Tensor]) -> None:
         """`written` has the tensors that a loss has changed."""
 

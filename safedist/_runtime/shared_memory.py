@@ -103,4 +103,4 @@ def _connect() -> SharedMemory | None:
 
 
 def _meet() -> None:
-    gather_stacked(torch.zeros(1), "graph")
+    gather_stacked(torch.zeros(1, dtype=torch.uint8, device="cpu"), "graph")

@@ -53,11 +53,16 @@ def test_it_trains_saves_and_resumes_and_is_never_whole_on_a_device(simulated_po
     assert_close(load_file(tmp_path / "model.safetensors"), Deep().expected())
 
 
+class DeepWithAdam(Deep):
+    def optimizer(self, model):
+        return torch.optim.Adam(model.parameters())
+
+
 class Wide(Case):
     steps, samples, batch_size = 1, 20_000, 20_000
 
 
-@pytest.mark.parametrize(("case", "room", "is_advised"), [(Deep, 1.5 * WEIGHTS, True), (Wide, 2 * 10**6, False)])
+@pytest.mark.parametrize(("case", "room", "is_advised"), [(DeepWithAdam, 3 * WEIGHTS, True), (Wide, 2 * 10**6, False)])
 def test_sharding_is_advised_only_where_the_weights_are_the_cause(simulated_pools, tmp_path, case, room, is_advised):
     (report,) = simulated_pools[1].run(fit_within, case(device="sim", output_dir=tmp_path), room)
     assert "micro_batch_size" in report

@@ -81,6 +81,7 @@ class Stage(nn.Module):
         (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.LayerNorm(4)), ["0", "2"]),
         (layers(a=None, b=None, c=nn.Sequential(nn.Linear(4, 4))), []),
         (layers(first=Block(False), then=nn.Sequential(Block(False)), head=nn.Linear(4, 4)), ["first", "then.0"]),
+        (layers(a=nn.Linear(256, 256), b=nn.Linear(256, 256), head=nn.Linear(256, 4)), ["a", "b"]),
         (nn.ModuleList([Stage(), Stage()]), ["0.attention", "0.mlp", "1.attention", "1.mlp"]),
         (
             layers(body=nn.ModuleList([nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in "ab"])),
@@ -172,6 +173,25 @@ WAYS = ["a loss that a block keeps", "a weight outside its block", "a gradient p
 @pytest.mark.parametrize("way", [*WAYS, "a weight's own gradient", "a checkpoint", "a reentrant checkpoint"])
 def test_blocks_work_as_people_use_them(pools, way):
     assert assert_same(pools[2], Written(way=way, shard="model", unused_parameters="ignore", samples=15)) == []
+
+
+class Preactivated(Case):
+    """Each block writes to its input, which the skip connection then reads."""
+
+    steps = 3
+
+    def model(self):
+        return nn.Sequential(*(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)) for _ in range(3)))
+
+    def loss(self, model, batch, step):
+        hidden = batch[0].clone()
+        for block in model:
+            hidden = block(hidden) + hidden
+        return F.mse_loss(hidden, batch[1])
+
+
+def test_a_block_may_write_to_its_input(pools):
+    assert assert_same(pools[2], Preactivated(shard="model")) == []
 
 
 # The weights, outside the loss.
@@ -433,6 +453,26 @@ def test_the_split_check_sees_values_and_gradients(pools):
     message = error_of(pools[2], Summed(shard="model", split_check="error"))
     assert "the term spread is" in message
     assert "the term slope has another gradient" in message
+
+
+class Single(Case):
+    """In float32, where a tiny dependence on the split looks like rounding, and much rounding like a dependence."""
+
+    steps, is_sound = 1, False
+
+    def build_model(self):
+        return super().build_model().float()
+
+    def loss(self, model, batch, step):
+        output = model(batch[0].to(torch.get_default_dtype())) + model[2].bias
+        if self.is_sound:
+            return (output + 1e4).mean() - 1e4
+        return output.square().mean() + 1 + 2e-3 * output.std(0).mean()
+
+
+def test_the_split_check_tells_rounding_from_a_dependence(pools):
+    assert pools[2].run(fit, Single(shard="model", is_sound=True))[0][1] == []
+    assert "the term loss is" in error_of(pools[2], Single(shard="model", split_check="error"))
 
 
 def test_the_dry_run_names_the_same_idle_modules(pools):
