@@ -68,10 +68,6 @@ def forwards_replaced(forwards: dict[nn.Module, Any]) -> Iterator[None]:
                 vars(module)["forward"] = previous
 
 
-def count_writes(tensor: Tensor) -> int:
-    return tensor._version
-
-
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

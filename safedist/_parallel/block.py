@@ -19,7 +19,6 @@ from torch.distributed.fsdp import fully_shard
 
 from safedist._compat import (
     base_of,
-    count_writes,
     fsdp_parameters,
     gather_for_backward,
     is_sharded,
@@ -32,6 +31,7 @@ from safedist._compat import (
     storage_number,
     tree_leaves,
     tree_map_only,
+    version_of,
     without_function_modes,
 )
 from safedist._parallel.rows import blocks_by_storage, guarded, retire, with_rows
@@ -295,8 +295,8 @@ class _WritableInputs:
     def _write_back(self, *_: Any) -> None:
         while self._copies:
             given, copy = self._copies.popitem()[1]
-            self._writes = self._writes or count_writes(copy) > 0
-            if count_writes(copy):
+            self._writes = self._writes or version_of(copy) > 0
+            if version_of(copy):
                 given.copy_(copy)
 
 

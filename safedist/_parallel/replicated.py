@@ -49,6 +49,8 @@ class Replicated(Strategy):
                 "Remove convert_sync_batchnorm: safedist takes ordinary batch norm over the global batch."
             )
         copy_from_first_rank([tensor for tensor in tensors.values() if tensor.layout == torch.strided], self._device)
+        if self._device.type == "cpu":
+            shared_memory()
 
     @contextmanager
     def stepping(self, inventory: Inventory) -> Iterator[None]:

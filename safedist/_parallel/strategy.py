@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from safedist._compat import Inventory, gradient_hooks_held
 from safedist._parallel.tape import Backward
 from safedist._runtime.fingerprints import tensor_fingerprint
+from safedist._runtime.tuning import in_memory_order
 from safedist.config import TrainerConfig
 
 Summary = TypeVar("Summary")
@@ -112,7 +113,8 @@ class Strategy:
         return None if limit is None else nn.utils.clip_grad_norm_(parameters, limit)
 
     def step(self, optimizer: Optimizer, *closure: Any) -> None:
-        optimizer.step(*closure)
+        with nullcontext() if closure else in_memory_order(optimizer):
+            optimizer.step(*closure)
 
     def own_share(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Surrounds whatever the optimizer does to the weights."""

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from safedist._compat import users_of_storage
+from safedist._compat import unseen_by_modes, users_of_storage
+from safedist._runtime.activity import now
 from safedist._runtime.communication import exchange_shares
 from safedist._runtime.shared_memory import LEAST_BYTES, shared_memory
 from safedist._runtime.tuning import trim_heap_at_new_peak
@@ -21,8 +22,8 @@ class Transport:
         """The latest last, each with the number of users that it has when it is free."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A CPU has no caching allocator."""
-        if device.type != "cpu":
+        """A CPU has no caching allocator. But a rehearsal would take a write to an old buffer for one of the loss."""
+        if device.type != "cpu" or now.mode == "rehearsal":
             return torch.empty(*size, dtype=dtype, device=device)
         for index, (buffer, users) in enumerate(self._buffers):
             if (buffer.shape, buffer.dtype, users_of_storage(buffer)) == (tuple(size), dtype, users):
@@ -43,6 +44,8 @@ class Transport:
         if own.is_cpu and max(result.nbytes, own.nbytes) >= LEAST_BYTES:
             trim_heap_at_new_peak(own.device)
             if shared := shared_memory():
-                (shared.sum_and_scatter if is_sum else shared.gather)(result, own)
+                # A rehearsal would undo the writes to a slot, perhaps while another rank reads it.
+                with unseen_by_modes():
+                    (shared.sum_and_scatter if is_sum else shared.gather)(result, own)
                 return
         exchange_shares(dist.reduce_scatter_single if is_sum else dist.all_gather_single, result, own)

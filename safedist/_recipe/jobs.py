@@ -53,11 +53,11 @@ def _failure_shared(recipe: Recipe) -> Iterator[None]:
 def train(recipe: Recipe, resume: str | None) -> None:
     if all(recipe.values["run"].get(name) is None for name in ("max_steps", "max_epochs", "max_time")):
         raise SafedistError("the run has no end. Set run.max_steps or run.max_epochs, or run.max_time.")
+    # Only here: the allocator of a program that imports safedist is its own.
+    if world.choose_device(early_config(recipe, "device").device).type == "cpu":
+        keep_freed_memory()
     trainer, builder = _build(recipe)
     _announce_data(trainer, builder.data, resume)
-    # Only here: the allocator of a program that imports safedist is its own.
-    if trainer.device.type == "cpu":
-        keep_freed_memory()
     scores = trainer.fit(resume=resume)
     # Rank 0 needs the others' rows of a sharded model.
     with trainer._running():

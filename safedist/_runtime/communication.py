@@ -15,6 +15,7 @@ import torch.distributed as dist
 from safedist._runtime import world
 from safedist._runtime.activity import Collective, now, users_frames
 from safedist._runtime.failures import PeerLostError, is_lost_connection
+from safedist._runtime.mailboxes import MOST_BYTES, SECONDS_AWAKE
 from safedist._runtime.randomness import CPU
 from safedist._runtime.world import Purpose
 from safedist._wording import by_ranks, table_by_ranks
@@ -23,7 +24,6 @@ from safedist.errors import SafedistError
 Value = TypeVar("Value")
 _HEADER_NUMBERS = 4
 _MOST_RANKS_TO_GATHER = 8
-_SECONDS_AWAKE = 0.01
 _MOST_LINES = 6
 
 
@@ -123,7 +123,7 @@ def finish(collective: Collective) -> None:
     try:
         work.wait()
     except RuntimeError as error:
-        if not is_lost_connection(error):
+        if not (is_lost_connection(error) or isinstance(error, PeerLostError)):
             raise
         raise PeerLostError(
             f"another rank ended while rank {now.rank} waited for it {now.describe()}.\n{users_frames()}\n"
@@ -142,13 +142,18 @@ def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
 
 def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     """Each rank's tensor, all of one shape, along a new first dimension."""
-    stacked = tensor.new_empty(world.size(), *tensor.shape)
-    gather = _start(dist.all_gather, purpose, tensor.device, list(stacked.unbind()), tensor.contiguous())
-    if tensor.is_cpu and purpose == "graph":
-        # These come many to a step, and a thread that has gone to sleep takes as long to wake as they take to arrive.
-        patience = time.perf_counter() + _SECONDS_AWAKE
-        while not gather.work.is_completed() and time.perf_counter() < patience:
-            os.sched_yield()
+    own = tensor.contiguous()
+    stacked, is_in_a_hurry = own.new_empty(world.size(), *own.shape), own.is_cpu and purpose == "graph"
+    if is_in_a_hurry and own.nbytes <= MOST_BYTES and (mailboxes := world.made("mailboxes")):
+        finish(_start(mailboxes.post, purpose, CPU, own))
+        if not mailboxes.read(stacked):
+            raise_out_of_step(f"a message of {own.nbytes} bytes")
+        return stacked
+    gather = _start(dist.all_gather, purpose, own.device, list(stacked.unbind()), own)
+    # These come many to a step, and a thread that has gone to sleep takes as long to wake as they take to arrive.
+    patience = time.perf_counter() + SECONDS_AWAKE
+    while is_in_a_hurry and not gather.work.is_completed() and time.perf_counter() < patience:
+        os.sched_yield()
     finish(gather)
     return stacked
 

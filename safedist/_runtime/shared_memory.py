@@ -3,6 +3,7 @@
 gloo sends them through the kernel's network stack even there, which costs several times as much.
 """
 
+import ctypes
 import mmap
 import os
 import uuid
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects, gather_stacked
+from safedist._runtime.mailboxes import WORK_HERE, Box, Mailboxes
 from safedist._runtime.watchdog import pid_namespace
 
 LEAST_BYTES = 2**20
@@ -79,7 +81,8 @@ def shared_memory() -> SharedMemory | None:
 
 
 def _connect() -> SharedMemory | None:
-    size, mark = world.size() * _SLOT_BYTES, uuid.uuid4().bytes
+    slots, mark = world.size() * _SLOT_BYTES, uuid.uuid4().bytes
+    size = slots + ctypes.sizeof(Box)
     descriptor = None
     # Unlike a file in /dev/shm, it has no name to leave behind, and no container's small limit.
     with suppress(AttributeError, OSError):
@@ -89,14 +92,19 @@ def _connect() -> SharedMemory | None:
             os.pwrite(descriptor, mark, 0)
     try:
         places = gather_objects("shared memory", (pid_namespace(), os.getpid(), descriptor, mark))
-        buffers = []
+        memories = []
         with suppress(OSError, ValueError):
             for machine, pid, theirs, their_mark in places:
                 if machine == pid_namespace() and theirs is not None:
                     with open(f"/proc/{pid}/fd/{theirs}", "r+b") as file:
                         memory = mmap.mmap(file.fileno(), size)
-                    buffers += [torch.frombuffer(memory, dtype=torch.uint8)] * (memory[: len(mark)] == their_mark)
-        return SharedMemory(buffers) if all(gather_objects("shared memory", len(buffers) == world.size())) else None
+                    memories += [memory] * (memory[: len(mark)] == their_mark)
+        if not all(gather_objects("shared memory", len(memories) == world.size())):
+            return None
+        if WORK_HERE:
+            boxes, pids = [Box.from_buffer(memory, slots) for memory in memories], [place[1] for place in places]
+            world.once("mailboxes", lambda: Mailboxes(boxes, pids, world.rank()))
+        return SharedMemory([torch.frombuffer(memory, dtype=torch.uint8) for memory in memories])
     finally:
         if descriptor is not None:
             os.close(descriptor)

@@ -234,10 +234,10 @@ class _Neighbours:
         return self._processes or {}
 
     def dead(self) -> list[int]:
-        return [rank for rank, process in self.processes().items() if not _is_alive(process)]
+        return [rank for rank, process in self.processes().items() if not is_alive(process)]
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -160,6 +160,11 @@ def once(name: str, make: Callable[[], Any]) -> Any:
     return groups[name]
 
 
+def made(name: str) -> Any:
+    """What `once` has made, or None."""
+    return _current().groups.get(name)
+
+
 def users_group(ranks: tuple[int, ...]) -> dist.ProcessGroup:
     if not dist.is_initialized():
         join(choose_device("auto"), _current().timeout_seconds)

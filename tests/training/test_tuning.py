@@ -5,12 +5,19 @@ import platform
 import subprocess
 import sys
 import threading
+import time
+from contextlib import closing
+from unittest import mock
 
 import psutil
 import pytest
+import torch
+from torch import nn
 
-from tests.ranks import Ranks
-from tests.training.cases import Case
+from safedist import all_gather
+from safedist._runtime import shared_memory
+from tests.ranks import Ranks, own_rank
+from tests.training.cases import Case, assert_same
 
 
 def policies_after_joining():
@@ -49,3 +56,45 @@ def test_freed_memory_is_used_again_unless_the_user_has_chosen_otherwise(users_c
     output = subprocess.check_output([sys.executable, "-c", COUNT_FAULTS], env=users_choice, timeout=60)
     first, second = map(int, output.split())
     assert (second < first / 10) == (not users_choice)
+
+
+def mask(gradient):
+    gradient[:, 1] = 0
+
+
+class Convolutional(Case):
+    is_watched = False
+
+    def model(self):
+        convolutions = nn.Conv2d(1, 3, 2, padding=1), nn.Conv2d(3, 5, (3, 2)), nn.Conv2d(5, 2, 1)
+        return nn.Sequential(nn.Unflatten(1, (1, 2, 2)), *convolutions, nn.Flatten())
+
+    def optimizer(self, model):
+        model.to(memory_format=torch.channels_last)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, amsgrad=True, fused=True)
+        if self.is_watched:
+            optimizer.register_step_pre_hook(lambda *_: mask(model[2].weight.grad))
+        return optimizer
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_fused_adam_gives_channels_last_weights_the_same_update(pools, is_watched):
+    assert assert_same(pools[2], Convolutional(is_watched=is_watched)) == []
+
+
+def gathered_in_turns(shares_memory):
+    """The ranks are late in turn, and the messages grow past what a mailbox holds."""
+    with mock.patch.object(shared_memory, "_MOST_RANKS", 8 * shares_memory):
+        Case().trainer()
+    sums = []
+    for turn in range(40):
+        time.sleep(0.02 * (turn % 7 == own_rank()))
+        sums.append(all_gather(torch.full((400 * turn + own_rank(),), own_rank() + turn)).sum().item())
+    return sums
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_messages_arrive_with_and_without_shared_memory(shares_memory):
+    with closing(Ranks(3)) as ranks:
+        sums = ranks.run(gathered_in_turns, shares_memory)
+    assert sums == [[sum((400 * turn + rank) * (rank + turn) for rank in range(3)) for turn in range(40)]] * 3
