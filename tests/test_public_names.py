@@ -84,6 +84,8 @@ def test_the_settings_and_their_defaults():
         "max_time": None,
         "micro_batch_size": None,
         "recompute": (),
+        "shard": "none",
+        "shard_blocks": (),
         "split_check": "warn",
         "resume_settings": "saved",
     }

@@ -124,14 +124,15 @@ def wait_for(condition, ranks):
         time.sleep(0.0005)
 
 
-def test_twenty_kills_at_random_moments_lose_nothing(tmp_path):
+@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.long)])
+def test_kills_at_random_moments_lose_nothing(tmp_path, kills):
     assert end(start_long_run(tmp_path / "unbroken"), 120) == [0, 0]
     folder, chance, caught_writing = tmp_path / "run", random.Random(0), 0
 
     def is_writing():
         return any((folder / "checkpoints").glob(".writing-*"))
 
-    for kill in range(20):
+    for kill in range(kills):
         reached, ranks = max(saved_steps(folder), default=0), start_long_run(folder)
         try:
             if kill % 5:

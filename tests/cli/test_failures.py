@@ -33,6 +33,7 @@ def test_first_failure_is_shown_once(start, fault, words):
     assert stderr.count("Traceback") == (fault == "raise")
 
 
+@pytest.mark.long
 def test_barrier_on_one_rank_is_named_under_plain_torchrun(start):
     job = start("launch", "toy.yaml", "trainer.fault=barrier", "run.timeout_seconds=3", program=torchrun())
     status, _, stderr = job.finish()

@@ -78,6 +78,7 @@ def test_closed_terminal_saves_a_single_process(start):
     assert_saves(job)
 
 
+@pytest.mark.long
 def test_sigterm_saves_under_plain_torchrun(start):
     job = start(*SLOW, program=torchrun())
     job.wait_for("training-0", "training-1")

@@ -65,6 +65,7 @@ def test_data_that_one_machine_lacks_is_named_on_both(machines, start, project):
         assert "there is no folder points\nSeen by rank 1, on " in report
 
 
+@pytest.mark.long
 def test_loader_that_hangs_on_one_machine_is_named_on_both(machines, start, project):
     for report in reports(machines, start, "data.stalls=true", "run.timeout_seconds=3"):
         assert "rank 1: at step 1, loading from train_loader" in report

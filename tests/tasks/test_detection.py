@@ -204,6 +204,7 @@ def test_other_data_set_is_scored_by_class_name(tmp_path):
         scores(["cat", "dog"])
 
 
+@pytest.mark.long
 def test_manuals_commands_learn_and_predictions_score_the_same(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(write_coco(tmp_path / "my-photos") / "val2017", "more-photos")

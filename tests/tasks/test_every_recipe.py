@@ -18,15 +18,15 @@ FEATURES = {
     "recompute": (["run.recompute=[BasicBlock]"], ["demo"]),
     "max_time": (["run.max_time=1h"], ["demo"]),
     "micro_batch_size": (["run.micro_batch_size=1", "run.batch_norm=local"], ["depth/small"]),
-    "shard the model": (
-        ["run.shard=model"],
-        ["demo", *(recipe for recipe in RECIPES if "fusion" not in recipe and recipe != "demo")],
-    ),
+    "shard the model": (["run.shard=model"], [recipe for recipe in RECIPES if "fusion" not in recipe]),
     "shard the optimizer": (["run.shard=optimizer"], ["fusion/small"]),
 }
-LONG = {"bf16", "shard the model", "shard the optimizer"}
+# `make test` takes every recipe as it ships, and these rows.
+QUICK = {("demo", "shard the model"), ("demo", "max_time"), ("depth/small", "micro_batch_size")}
 TABLE = [
-    pytest.param(recipe, feature, marks=[pytest.mark.long] * (feature in LONG and recipe != "demo"))
+    pytest.param(
+        recipe, feature, marks=[pytest.mark.long] * (feature != "as-shipped" and (recipe, feature) not in QUICK)
+    )
     for feature, (_, recipes) in FEATURES.items()
     for recipe in recipes
 ]

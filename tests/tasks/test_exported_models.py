@@ -121,6 +121,7 @@ def test_boxes_of_every_size_are_pooled_as_torchvision_pools_them():
     torch.testing.assert_close(_pooled(pool, levels, boxes, size).flatten(0, 1), expected)
 
 
+@pytest.mark.long
 def test_fusion_with_two_stages_gives_its_image_and_its_boxes_under_onnxruntime(tmp_path):
     trainer = tiny_trainer("fusion/small", tmp_path, "model.detector=faster_rcnn")
     make_decisive(trainer.model.detector)

@@ -102,6 +102,7 @@ def test_sgd_under_fp16_with_74_identities_changes_the_weights(pools, tmp_path):
     assert "neck.bias" in first[1]
 
 
+@pytest.mark.long
 def test_the_demo_learns_and_predicts_without_its_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trained = safedist("launch", "demo", "data.root.folder=drawn", "run.output_dir=run", "run.eval_every=150")

@@ -40,6 +40,7 @@ def test_verify_passes_on_three_processes(pools, tmp_path, name, extra):
     ("task", "result"),
     [("reid", "matches/photo-matches.jpg"), ("depth", "depths/1-depth.png"), ("segmentation", "labelled/1-labels.png")],
 )
+@pytest.mark.long
 def test_the_commands_of_the_manual_run(tmp_path, monkeypatch, task, result):
     page = (Path(__file__).parents[2] / "docs" / f"{task}.md").read_text()
     commands = re.findall(r"^safedist (.+)", page, re.MULTILINE)
