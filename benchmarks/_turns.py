@@ -93,12 +93,14 @@ def take_turns(
     contenders: dict[str, Callable[[Turn], None]], ranks: int, steps: int, warm_up: int = 8
 ) -> dict[str, list[float]]:
     """The seconds of each step, on the slowest rank."""
-    jobs = {name: Job(job, ranks) for name, job in contenders.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    jobs: dict[str, Job] = {}
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
     shuffler = random.Random(0)
     try:
-        for job in jobs.values():
-            job.receive()
+        # One after the other, or a job's connections could take the port that the next has chosen.
+        for name, job in contenders.items():
+            jobs[name] = Job(job, ranks)
+            jobs[name].receive()
         for _ in range(warm_up + steps):
             # In a fixed order, the first and the last would follow themselves, and find their caches warm.
             for name in shuffler.sample(list(jobs), len(jobs)):
