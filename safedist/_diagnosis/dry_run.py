@@ -1,5 +1,6 @@
 """A rehearsal of one update, with a backward pass for each term, that records which parameters each one trains."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor, nn
 
-from safedist._compat import local
+from safedist._compat import local, unseen_by_modes
 from safedist._data.parts import Part
 from safedist._diagnosis.dataflow import Dataflow, Path
 from safedist._parallel.strategy import take_gradients
@@ -138,8 +139,10 @@ def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Par
 
 
 def _reach_of(gradient: Tensor) -> Reach:
-    values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    return Reach.NON_FINITE if not values.isfinite().all() else Reach.REACHED if values.any() else Reach.ZERO
+    with unseen_by_modes():
+        values = gradient.coalesce().values() if gradient.is_sparse else gradient
+        largest = float(values.detach().abs().max()) if values.numel() else 0.0
+    return Reach.NON_FINITE if not math.isfinite(largest) else Reach.REACHED if largest else Reach.ZERO
 
 
 @contextmanager

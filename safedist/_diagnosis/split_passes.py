@@ -128,7 +128,7 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
         seed_streams(derive_seed(state.config.seed, "split check", now.step), state.device)
         marks = unsteady_marks()
         parameters = list(state.model.parameters())
-        with uncompiled(), steady:
+        with uncompiled(), traces.under(steady):
             batch = state.feed.to_device(cut.make())
             seen.has_other_rows = count_samples(batch) != max(cut.samples, 1)
             if cut.samples:

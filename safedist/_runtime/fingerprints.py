@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,9 @@ def tensor_fingerprint(tensor: torch.Tensor) -> torch.Tensor:
         bits = (values if is_aligned else values.clone(memory_format=torch.contiguous_format)).view(torch.int64)
     else:
         bits = values.view(_INTEGERS[values.element_size()])
-    total = bits.new_zeros((), dtype=torch.int64)
-    for chunk in bits.split(_CHUNK):
-        total = total * 31 + (chunk * _multipliers(bits.device)[: len(chunk)]).sum()
-    return total
+    chunks = bits.split(_CHUNK) if len(bits) > _CHUNK else [bits]
+    sums = ((chunk * _multipliers(bits.device)[: len(chunk)]).sum() for chunk in chunks)
+    return reduce(lambda total, own: total * 31 + own, sums)
 
 
 def quick_checksum(tensor: torch.Tensor) -> torch.Tensor:

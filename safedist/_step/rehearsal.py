@@ -92,6 +92,15 @@ class Traces:
             written = [tensor for tensor in written if storage_number(tensor) not in inputs]
             self.side_effects = SideEffects([holder for holder in holders if id(holder) not in batch], written, parts)
 
+    @contextmanager
+    def under(self, mode: OperatorMode) -> Iterator[None]:
+        """As `with mode`, but each operator then comes to Python once, and not twice."""
+        self._writes.inner = mode
+        try:
+            yield
+        finally:
+            self._writes.inner = None
+
     def has_drawn_unseen(self) -> bool:
         """From a generator of the program's own that is not torch's."""
         return self._program.holdings.has_drawn(but=torch.Generator)
@@ -261,6 +270,7 @@ class _Writes(OperatorMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.inner: OperatorMode | None = None
         self._new: set[int | None] = {None}
         self._earlier: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         self._generators: list[tuple[torch.Generator, Any]] = []
@@ -276,7 +286,7 @@ class _Writes(OperatorMode):
                 self._earlier[_place_of(tensor)] = tensor.data, tensor.detach().clone()
         if kwargs and (generator := kwargs.get("generator")) is not None:
             self._generators.append((generator, state_of(generator)))
-        result = func(*args, **(kwargs or {}))
+        result = self.inner.__torch_dispatch__(func, types, args, kwargs) if self.inner else func(*args, **kwargs or {})
         if makes_new_tensors(func):
             outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
             self._new.update(storage_number(output) for output in outputs if isinstance(output, Tensor))
@@ -292,5 +302,7 @@ class _Writes(OperatorMode):
             # A block's gathered weights have been freed.
             if not _place_of(tensor) or tensor.untyped_storage().nbytes():
                 tensor.data.copy_(value)
-        unseen = [tensor.copy_(value) for tensor, value in self._exposed if fingerprint(tensor) != fingerprint(value)]
+        # NaN is equal to nothing, so the bits decide.
+        unequal = [pair for pair in self._exposed if not torch.equal(*pair)]
+        unseen = [tensor.copy_(value) for tensor, value in unequal if fingerprint(tensor) != fingerprint(value)]
         return [*(tensor for tensor, _ in self._earlier.values()), *unseen]
