@@ -144,7 +144,9 @@ def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     """Each rank's tensor, all of one shape, along a new first dimension."""
     own = tensor.contiguous()
     stacked, is_in_a_hurry = own.new_empty(world.size(), *own.shape), own.is_cpu and purpose == "graph"
-    if is_in_a_hurry and own.nbytes <= MOST_BYTES and (mailboxes := world.made("mailboxes")):
+    # A subclass may have no memory of its own to copy from.
+    fits_a_mailbox = type(own) is torch.Tensor and own.nbytes <= MOST_BYTES
+    if is_in_a_hurry and fits_a_mailbox and (mailboxes := world.made("mailboxes")):
         finish(_start(mailboxes.post, purpose, CPU, own))
         if not mailboxes.read(stacked):
             raise_out_of_step(f"a message of {own.nbytes} bytes")
