@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 _PACKAGE = Path(__file__).parents[1]
-_LIBRARIES = Path(sysconfig.get_path("purelib"))
-_NOT_THE_USERS = (f"{_PACKAGE}/", f"{sysconfig.get_path('stdlib')}/", f"{_LIBRARIES}/torch/", "<frozen")
+_PYTHONS_OWN = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
+# A rank that waits for another is often inside psutil, to see whether that one lives.
+_PLUMBING = tuple(f"{Path(str(spec.origin)).parent}/" for spec in map(find_spec, ("torch", "psutil")) if spec)
 
 
 class Collective(NamedTuple):
@@ -75,9 +77,10 @@ def activity_of(error: BaseException) -> str | None:
 
 @cache
 def is_users(filename: str) -> bool:
-    is_task = filename.startswith(f"{_PACKAGE}/tasks/")
-    is_installed_elsewhere = "site-packages" in filename and not filename.startswith(_NOT_THE_USERS[::2])
-    return is_task or is_installed_elsewhere or not filename.startswith(_NOT_THE_USERS)
+    if filename.startswith(f"{_PACKAGE}/"):
+        return filename.startswith(f"{_PACKAGE}/tasks/")
+    is_pythons_own = filename.startswith(_PYTHONS_OWN) and "site-packages" not in filename
+    return not (is_pythons_own or filename.startswith(_PLUMBING))
 
 
 def users_frames(frame: FrameType | None = None, most: int = 6) -> str:
@@ -85,5 +88,7 @@ def users_frames(frame: FrameType | None = None, most: int = 6) -> str:
     stack = reversed(traceback.extract_stack(frame))
     # What lies outside the command is the library that parsed it.
     inside = takewhile(lambda entry: not entry.filename.startswith(f"{_PACKAGE}/_launch/"), stack)
-    frames = [entry for entry in inside if is_users(entry.filename)][:most]
-    return "".join(traceback.format_list(frames[::-1])).rstrip()
+    frames = [entry for entry in inside if is_users(entry.filename)]
+    # Python makes the constructors of dataclasses and named tuples from strings, as it does a program given to -c.
+    frames = [entry for entry in frames if entry.filename != "<string>"] or frames
+    return "".join(traceback.format_list(frames[:most][::-1])).rstrip()

@@ -16,6 +16,8 @@ from torch import nn
 
 from safedist import all_gather
 from safedist._runtime import shared_memory
+from safedist._runtime.activity import users_frames
+from safedist._runtime.communication import gather_stacked
 from tests.ranks import Ranks, own_rank
 from tests.training.cases import Case, assert_same
 
@@ -98,3 +100,23 @@ def test_messages_arrive_with_and_without_shared_memory(shares_memory):
     with closing(Ranks(3)) as ranks:
         sums = ranks.run(gathered_in_turns, shares_memory)
     assert sums == [[sum((400 * turn + rank) * (rank + turn) for rank in range(3)) for turn in range(40)]] * 3
+
+
+def places_while_waiting(shares_memory):
+    """What a report would say of this rank, at each call that it makes while the other is late."""
+    with mock.patch.object(shared_memory, "_MOST_RANKS", 8 * shares_memory):
+        Case().trainer()
+        assert bool(shared_memory.shared_memory()) == shares_memory
+    own, places = torch.ones(1), set()
+    time.sleep(0.5 * own_rank())
+    sys.setprofile(lambda frame, event, _: event == "call" and places.add(users_frames(frame, most=1)))
+    gather_stacked(own, "graph")
+    sys.setprofile(None)
+    return places
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_a_waiting_rank_is_at_the_users_line_all_the_while(shares_memory):
+    with closing(Ranks(2)) as ranks:
+        places = ranks.run(places_while_waiting, shares_memory)[0]
+    assert [place.split("\n")[-1].strip() for place in places] == ['gather_stacked(own, "graph")'], places
