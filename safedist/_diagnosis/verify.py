@@ -56,9 +56,7 @@ def record(program: Program, folder: Path, steps: int) -> None:
 
 
 def compare(program: Program, folder: Path, steps: int) -> Verdict:
-    lines = [
-        f"One process against {world.size()}, in float64, each step from shared weights. Random draws are held steady."
-    ]
+    lines: list[str] = []
     verdicts: list[bool] = []
 
     def compare_stage(state: RunState, stage: Stage) -> None:
@@ -82,8 +80,11 @@ def compare(program: Program, folder: Path, steps: int) -> Verdict:
     _watch_fit(program, steps, compare_stage)
     if len(verdicts) < 2:
         raise SafedistError("fit ended before its first step, so there is nothing to compare.")
-    lines += [f"Verified: {world.size()} processes give the result of one."] * all(verdicts)
-    return Verdict(all(verdicts), printable("\n".join(lines)))
+    # Only the program's trainer joins the ranks, so their number is not known before it has run.
+    size = world.size()
+    heading = f"One process against {size}, in float64, each step from shared weights. Random draws are held steady."
+    lines += [f"Verified: {size} processes give the result of one."] * all(verdicts)
+    return Verdict(all(verdicts), printable("\n".join([heading, *lines])))
 
 
 def _shared(state: RunState) -> dict[str, Any]:

@@ -40,6 +40,7 @@ def test_check_names_a_summed_term_and_writes_no_run():
 
 def test_verify_sees_through_dropout_and_noise_and_writes_no_run():
     done = safedist("verify", "train.py", "--", "mean")
+    assert "One process against 2," in done.stdout, done
     assert (done.status, "step 3: same" in done.stdout) == (0, True), done.stdout + done.stderr
     assert not Path("run").exists() and not Path("after").exists()
 
