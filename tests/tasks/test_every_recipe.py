@@ -13,13 +13,13 @@ EVERY_RUN = ["data.workers=0", "run.device=cpu", "run.max_steps=4", "run.log_eve
 # A feature is a list of overrides, and the recipes that meet it. To add one, add a line.
 FEATURES = {
     "as-shipped": ([], RECIPES),
-    "bf16": (["run.precision=bf16"], ["demo", *(recipe for recipe in RECIPES if recipe.endswith("/small"))]),
+    "bf16": (["run.precision=bf16"], RECIPES),
     "ema_decay": (["run.ema_decay=0.5"], ["depth/small"]),
     "recompute": (["run.recompute=[BasicBlock]"], ["demo"]),
     "max_time": (["run.max_time=1h"], ["demo"]),
     "micro_batch_size": (["run.micro_batch_size=1", "run.batch_norm=local"], ["depth/small"]),
     "shard the model": (["run.shard=model"], [recipe for recipe in RECIPES if "fusion" not in recipe]),
-    "shard the optimizer": (["run.shard=optimizer"], ["fusion/small"]),
+    "shard the optimizer": (["run.shard=optimizer"], ["fusion/small", "fusion/m3fd"]),
 }
 # `make test` takes every recipe as it ships, and these rows.
 QUICK = {("demo", "shard the model"), ("demo", "max_time"), ("depth/small", "micro_batch_size")}
