@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from safedist import SafeTrainer, TrainerConfig
-from safedist._diagnosis.drift import DriftWatch
-from safedist._diagnosis.inspector import Inspector
+from safedist._checks.drift import DriftWatch
+from safedist._checks.inspector import Inspector
 from safedist._runtime.tuning import keep_freed_memory
 
 CHECKS = ((Inspector, "before_update"), (Inspector, "after_update"), (DriftWatch, "compare"))

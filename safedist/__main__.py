@@ -6,9 +6,9 @@ import sys
 
 def main() -> None:
     _restart_with_hash_seed()
-    from safedist import _cli
+    from safedist._cli import commands
 
-    _cli.main()
+    commands.main()
 
 
 def _restart_with_hash_seed() -> None:

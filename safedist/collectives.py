@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from safedist._parallel.exchanges import exchange
-from safedist._parallel.tape import current_tape
+from safedist._parallel.forward_pass import current_tape
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist.errors import SafedistError

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safedist._checkpoint.resuming import load_run, load_weights
-from safedist._diagnosis.gradient_map import GradientMap
-from safedist._diagnosis.inspector import Inspector
-from safedist._diagnosis.leaks import LeakWatch
+from safedist._checks.gradient_map import GradientMap
+from safedist._checks.inspector import Inspector
+from safedist._checks.leaks import LeakWatch
 from safedist._evaluation.evaluator import Evaluator
 from safedist._evaluation.model_state import eval_mode
-from safedist._loop import Loop
 from safedist._reporting.journal import Journal
+from safedist._run.loop import Loop
+from safedist._run.setup import start_run
+from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.signals import Requests
-from safedist._setup import start_run
-from safedist._state import RunState
 from safedist._step.stepper import Stepper, Watcher
 from safedist._step.update import Updater
 from safedist._wording import listing

@@ -11,7 +11,7 @@ import typer
 
 import safedist
 from safedist import SafeTrainer, TrainerConfig, errors
-from safedist._cli import app
+from safedist._cli.commands import app
 
 PACKAGE = Path(safedist.__file__).parent
 PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()

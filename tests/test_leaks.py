@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torchmetrics import CatMetric, MeanMetric
 
 from safedist import process_group
-from safedist._diagnosis.leaks import steady_rate
+from safedist._checks.leaks import steady_rate
 from tests.evaluation.harness import rows, scorer, update_all
 from tests.training.cases import collected_warnings
 

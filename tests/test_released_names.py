@@ -6,8 +6,8 @@ from pathlib import Path
 
 import typer
 
-from safedist._cli import app
-from safedist._recipe.loading import shipped_recipes
+from safedist._cli.commands import app
+from safedist._cli.recipe.loading import shipped_recipes
 
 TASKS = ("reid", "detection", "depth", "segmentation", "fusion", "schedules")
 

@@ -2,8 +2,8 @@
 
 import json
 
-from safedist._recipe import jobs
-from safedist._recipe.loading import load_recipe
+from safedist._cli.recipe import jobs
+from safedist._cli.recipe.loading import load_recipe
 
 
 def verify(pools, world_size, folder, recipe, *overrides, steps=2):

@@ -15,12 +15,12 @@ from safedist._checkpoint.frozen import FrozenWeights, untrained_names
 from safedist._checkpoint.resuming import find_checkpoint
 from safedist._checkpoint.values import Staging
 from safedist._checkpoint.weights import split_state
-from safedist._drafts import write_whole
+from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import on_every_rank, on_rank
+from safedist._runtime.drafts import write_whole
 from safedist._runtime.notices import warn
-from safedist._state import RunState
 from safedist.errors import SafedistError
 
 

@@ -11,12 +11,12 @@ from safedist._checkpoint.values import fetched, mapped, revive, saveable
 from safedist._checkpoint.weights import load_exactly, misfits, split_state
 from safedist._compat import is_sharded
 from safedist._parallel.strategy import held_by
+from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_objects, is_equal_everywhere, on_every_rank
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import CPU
-from safedist._state import RunState
 from safedist.errors import SafedistError
 
 # These are kept for each rank, where the ranks differ. At another number of ranks, all get rank 0's.

@@ -19,10 +19,10 @@ from safedist._checkpoint.shares import Shares
 from safedist._checkpoint.values import Staging
 from safedist._checkpoint.weights import split_state
 from safedist._compat import is_sharded
-from safedist._drafts import UNFINISHED
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import broadcast_object, gather_objects, on_rank
+from safedist._runtime.drafts import UNFINISHED
 from safedist._runtime.notices import warn
 from safedist._wording import name_ranks
 from safedist.errors import SafedistError

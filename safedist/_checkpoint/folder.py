@@ -15,7 +15,7 @@ from typing import IO
 
 from safedist._checkpoint import format
 from safedist._checkpoint.format import Checkpoint, DamagedError, list_checkpoints, step_of
-from safedist._drafts import UNFINISHED
+from safedist._runtime.drafts import UNFINISHED
 from safedist.errors import SafedistError
 
 _DELETED = ".deleting-"

@@ -27,8 +27,8 @@ from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from safedist._checkpoint.migrations import from_format_1
-from safedist._drafts import UNFINISHED, draft_of
 from safedist._runtime.communication import bytes_of
+from safedist._runtime.drafts import UNFINISHED, draft_of
 from safedist.errors import SafedistError
 
 FORMAT = 2

@@ -10,12 +10,12 @@ from safedist._checkpoint.folder import best_checkpoint, newest_whole
 from safedist._checkpoint.format import Checkpoint, list_checkpoints
 from safedist._checkpoint.values import fetched, revive
 from safedist._checkpoint.weights import load_exactly, read_weights
+from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import broadcast_object, gather_objects, on_every_rank, on_rank
 from safedist._runtime.notices import warn
 from safedist._runtime.randomness import CPU
-from safedist._state import RunState
 from safedist.errors import SafedistError
 
 

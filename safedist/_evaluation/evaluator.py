@@ -16,12 +16,12 @@ from safedist._data.parts import Part, note_size
 from safedist._evaluation.collecting import gather_in_order, in_order, on_cpu
 from safedist._evaluation.model_state import batch_statistics_concerns, eval_mode, first_ranks_buffers
 from safedist._evaluation.tally import Metrics, Tally, adopt
+from safedist._run.state import RunState
 from safedist._runtime import notices
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import barrier, gather_numbers, gather_objects
 from safedist._runtime.randomness import streams_preserved
 from safedist._runtime.signals import Interrupted
-from safedist._state import RunState
 from safedist._step.window import autocast
 from safedist._wording import by_ranks
 from safedist.errors import SafedistError

@@ -34,8 +34,8 @@ from safedist._compat import (
     version_of,
     without_function_modes,
 )
+from safedist._parallel.forward_pass import current_tape, is_replaying
 from safedist._parallel.rows import blocks_by_storage, guarded, retire, with_rows
-from safedist._parallel.tape import current_tape, is_replaying
 from safedist._parallel.transport import Transport
 from safedist._runtime import world
 from safedist._runtime.activity import now, users_frames

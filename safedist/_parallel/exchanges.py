@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safedist._parallel.tape import Tape, current_tape
+from safedist._parallel.forward_pass import Tape, current_tape
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import (

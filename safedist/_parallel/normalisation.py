@@ -8,7 +8,7 @@ from torch.backends import cudnn
 
 from safedist._compat import batch_norm_backward, batch_norm_moments, lerp_all
 from safedist._parallel.exchanges import sum_during_backward
-from safedist._parallel.tape import Tape, current_tape
+from safedist._parallel.forward_pass import Tape, current_tape
 from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_stacked, raise_out_of_step, sum_short_vector, tag_of
 from safedist.errors import SafedistError

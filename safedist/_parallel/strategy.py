@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safedist._compat import Inventory, gradient_hooks_held
-from safedist._parallel.tape import Backward
+from safedist._parallel.forward_pass import Backward
 from safedist._runtime.fingerprints import tensor_fingerprint
 from safedist._runtime.tuning import in_memory_order
 from safedist.config import TrainerConfig

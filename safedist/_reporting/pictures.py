@@ -14,7 +14,7 @@ import torch
 from PIL import Image, PngImagePlugin
 from torch import Tensor
 
-from safedist._drafts import draft_of
+from safedist._runtime.drafts import draft_of
 
 _CHANNELS = (1, 3, 4)
 _MOST_OF_A_BATCH = 16

@@ -14,10 +14,10 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, Template
 from PIL import Image
 
-from safedist._drafts import write_whole
 from safedist._reporting import charts, run_files
 from safedist._reporting.charts import Chart, Series, draw, number
 from safedist._reporting.pictures import PictureLog, name_in, spread
+from safedist._runtime.drafts import write_whole
 from safedist._wording import printable
 
 _MOST_CHARTS = 12

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from safedist._drafts import write_whole
+from safedist._runtime.drafts import write_whole
 
 LOG = "metrics.jsonl"
 SCORES = "metrics.json"

@@ -87,7 +87,7 @@ def users_frames(frame: FrameType | None = None, most: int = 6) -> str:
     """The innermost frames of the user's own code, as a traceback shows them."""
     stack = reversed(traceback.extract_stack(frame))
     # What lies outside the command is the library that parsed it.
-    inside = takewhile(lambda entry: not entry.filename.startswith(f"{_PACKAGE}/_launch/"), stack)
+    inside = takewhile(lambda entry: not entry.filename.startswith(f"{_PACKAGE}/_cli/launch/"), stack)
     frames = [entry for entry in inside if is_users(entry.filename)]
     # Python makes the constructors of dataclasses and named tuples from strings, as it does a program given to -c.
     frames = [entry for entry in frames if entry.filename != "<string>"] or frames

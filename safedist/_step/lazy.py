@@ -6,10 +6,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from safedist._compat import BatchNorm, Inventory
+from safedist._run.state import RunState
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import copy_from_first_rank, gather_objects, require_agreement
-from safedist._state import RunState
-from safedist._step.pieces import pieces
+from safedist._step.micro_batches import pieces
 from safedist._step.rehearsal import rehearsal, uncompiled
 from safedist._step.terms import Reading
 from safedist._step.window import Window

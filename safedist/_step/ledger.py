@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import finish, gather_objects, start_sum
 from safedist._runtime.signals import Requests
-from safedist._state import RunState
 from safedist._step.gradients import Gradients, sum_of_all
 from safedist._step.terms import TermKey
 from safedist._step.weighting import Weighting

@@ -31,11 +31,11 @@ from safedist._compat import (
     written_by,
 )
 from safedist._parallel.strategy import put_gradients, take_gradients
+from safedist._run.state import RunState, Stateful
 from safedist._runtime.activity import now, phase
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.holdings import Holdings, is_own_code, reachable, set_state, state_of
 from safedist._runtime.randomness import capture_streams, restore_streams, streams_preserved
-from safedist._state import RunState, Stateful
 from safedist._step.iterators import Bookmarks, iterators_rewound
 from safedist._step.window import Window
 

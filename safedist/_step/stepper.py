@@ -5,15 +5,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from safedist._blocks import matching_modules
 from safedist._compat import Inventory
 from safedist._data.feed import measure_parts
 from safedist._data.parts import Part, note_size
-from safedist._parallel.tape import recording
+from safedist._parallel.blocks import matching_modules
+from safedist._parallel.forward_pass import recording
+from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.signals import Requests
-from safedist._state import RunState
 from safedist._step.recompute import recomputing
 from safedist._step.window import Window
 from safedist.errors import SafedistError

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safedist._compat import likelihood_behind
-from safedist._parallel.tape import current_tape
+from safedist._parallel.forward_pass import current_tape
 from safedist._runtime.activity import now
 from safedist.collectives import Mean
 from safedist.errors import SafedistError

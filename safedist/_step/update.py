@@ -10,14 +10,14 @@ from torch import Tensor
 
 from safedist._parallel.strategy import Reducer, take_gradients
 from safedist._reporting.journal import Journal
+from safedist._run.state import RunState
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects, require_agreement
 from safedist._runtime.signals import Requests
-from safedist._state import RunState
 from safedist._step.gradients import Combine, CombinedGradients, Gradients
 from safedist._step.ledger import Ledger, exchange_ledger
+from safedist._step.micro_batches import announce_piece_size, fitting_in_memory, pieces
 from safedist._step.optimizers import refuse_foreign_tensors
-from safedist._step.pieces import announce_piece_size, fitting_in_memory, pieces
 from safedist._step.rehearsal import Snapshot, uncompiled
 from safedist._step.terms import TermKey, Terms
 from safedist._step.weighting import Weighting

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from safedist._data.parts import Part
+from safedist._run.state import RunState
 from safedist._runtime.communication import sum_in_place
-from safedist._state import RunState
-from safedist._step.pieces import is_cut, pieces
+from safedist._step.gradient_cache import Alone
+from safedist._step.micro_batches import is_cut, pieces
 from safedist._step.rehearsal import rehearsing
-from safedist._step.relay import Alone
 from safedist._step.terms import TermKey, Terms
 from safedist._step.window import Window
 

@@ -9,8 +9,8 @@ import torch
 
 from safedist._compat import Inventory
 from safedist._data.parts import Part, note_size
+from safedist._parallel.forward_pass import recording
 from safedist._parallel.strategy import Strategy
-from safedist._parallel.tape import recording
 from safedist._runtime.activity import phase
 from safedist._step.terms import Reading, Terms, flatten_terms
 

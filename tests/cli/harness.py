@@ -125,7 +125,7 @@ def start(project, tmp_path):
 
 
 def _main(arguments, folder, outputs):
-    from safedist._cli import main
+    from safedist._cli.commands import main
 
     os.chdir(folder)
     os.environ.update(without_extras())

@@ -7,8 +7,8 @@ import torch
 import yaml
 
 from safedist import SafedistError
-from safedist._recipe.building import Builder, build_trainer
-from safedist._recipe.loading import load_recipe, load_run, shipped_recipes
+from safedist._cli.recipe.building import Builder, build_trainer
+from safedist._cli.recipe.loading import load_recipe, load_run, shipped_recipes
 from tests.cli.harness import plain_model
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -131,7 +131,7 @@ def test_mistake_gets_one_line(command, message):
 
 def test_processes_follow_the_gpus_unless_the_device_is_the_cpu(monkeypatch):
     from safedist import SafedistError
-    from safedist._launch.launcher import count_processes
+    from safedist._cli.launch.launcher import count_processes
 
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from safedist import SafedistError, _cli
-from safedist._export import export
+from safedist._cli.export import export
 from tests.cli.harness import plain_model, safedist
 
 pytestmark = pytest.mark.usefixtures("project")

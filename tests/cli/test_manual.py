@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from safedist._recipe.building import build_trainer
-from safedist._recipe.loading import load_recipe
+from safedist._cli.recipe.building import build_trainer
+from safedist._cli.recipe.loading import load_recipe
 from tests.cli.harness import safedist
 from tests.run_folder import log_of
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from safedist._recipe.predicting import predict
+from safedist._cli.recipe.predicting import predict
 from safedist.tasks.depth import DepthTrainer
 from tests.cli.harness import safedist
 from tests.commands import command, succeed

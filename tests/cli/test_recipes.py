@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safedist import SafedistError
-from safedist._recipe.loading import load_recipe
-from safedist._recipe.parsing import dump_yaml, parse_yaml
+from safedist._cli.recipe.loading import load_recipe
+from safedist._cli.recipe.parsing import dump_yaml, parse_yaml
 
 pytestmark = pytest.mark.usefixtures("project")
 

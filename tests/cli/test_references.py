@@ -9,10 +9,10 @@ import yaml
 from omegaconf import OmegaConf
 
 from safedist import SafedistError
-from safedist._recipe import references
-from safedist._recipe.building import build_trainer
-from safedist._recipe.loading import load_recipe
-from safedist._recipe.references import References
+from safedist._cli.recipe import references
+from safedist._cli.recipe.building import build_trainer
+from safedist._cli.recipe.loading import load_recipe
+from safedist._cli.recipe.references import References
 
 pytestmark = pytest.mark.usefixtures("project")
 

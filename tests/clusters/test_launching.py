@@ -13,8 +13,8 @@ import yaml
 from torch.distributed import run as torchrun
 
 from safedist import SafedistError, _cli
-from safedist._launch import launcher
-from safedist._launch.cluster import Cluster
+from safedist._cli.launch import launcher
+from safedist._cli.launch.cluster import Cluster
 from tests.ranks import free_port
 
 MANIFEST = Path(__file__).parents[2] / "launch" / "kubernetes.yaml"
@@ -147,7 +147,7 @@ def test_pod_whose_peer_is_preempted_is_no_failure_and_their_ranks_hash_alike(st
     line = ["launch", "stopping.py", "--nproc=1", "--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d"]
     line += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=pods"]
     # Not through the command's own start, which would give the launchers the seed already.
-    program = [sys.executable, "-c", "from safedist._cli import main; main()"]
+    program = [sys.executable, "-c", "from safedist._cli.commands import main; main()"]
     pods = [start(*line, f"--rdzv-conf=is_host={is_host}", program=program) for is_host in (True, False)]
     pods[0].wait_for("rank-0", "rank-1")
     pods[0].process.send_signal(signal.SIGTERM)

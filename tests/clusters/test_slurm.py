@@ -80,7 +80,7 @@ def test_job_keeps_the_status_of_its_nodes_though_one_ends_later(sbatch, tmp_pat
 def _task(number, port, folder):
     import torch
 
-    from safedist._cli import main
+    from safedist._cli.commands import main
 
     os.chdir(folder)
     os.environ.update(SLURM_STEP_ID="0", SLURM_STEP_NUM_TASKS="2", MASTER_PORT=str(port))

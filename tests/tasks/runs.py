@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from safedist import TrainerConfig
-from safedist._recipe.building import build_trainer
-from safedist._recipe.loading import load_recipe
+from safedist._cli.recipe.building import build_trainer
+from safedist._cli.recipe.loading import load_recipe
 from safedist.errors import SafedistWarning
 from tests.training.cases import collected_warnings
 

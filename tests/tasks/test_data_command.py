@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from safedist import SafedistError
-from safedist._recipe import jobs
-from safedist._recipe.loading import load_recipe, load_run
+from safedist._cli.recipe import jobs
+from safedist._cli.recipe.loading import load_recipe, load_run
 from safedist.tasks._palette import class_colour
 from tests.cli.harness import safedist
 from tests.tasks import layouts

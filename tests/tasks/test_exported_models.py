@@ -13,7 +13,7 @@ from torchvision.ops import MultiScaleRoIAlign, batched_nms, remove_small_boxes
 from torchvision.transforms.v2.functional import normalize
 
 from safedist import SafedistError
-from safedist._export import export
+from safedist._cli.export import export
 from safedist.tasks.detection.candidates import _pooled
 from tests.commands import succeed
 from tests.tasks.runs import build

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from safedist import TrainerConfig
-from safedist._blocks import repeated_blocks
+from safedist._parallel.blocks import repeated_blocks
 from tests.ranks import own_rank
 from tests.training.blocks import SHARDS, Block, Stacked
 from tests.training.cases import Case, CaseTrainer, assert_close, assert_same, error_of, fit, layers, rows

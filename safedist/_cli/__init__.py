@@ -1,0 +1,1 @@
+"""The `safedist` command: recipes, launching and export."""

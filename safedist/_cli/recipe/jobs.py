@@ -1,0 +1,141 @@
+"""What each rank does with a recipe. A command has the launcher call one of these functions on its ranks."""
+
+import json
+import os
+import socket
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safedist._cli.export import export as export_model
+from safedist._cli.launch import inspection
+from safedist._cli.recipe import data_summary, predicting
+from safedist._cli.recipe.building import Builder, early_config
+from safedist._cli.recipe.loading import Recipe
+from safedist._reporting.report import write_report
+from safedist._reporting.run_files import SAMPLES, strict
+from safedist._runtime import notices, world
+from safedist._runtime.activity import now
+from safedist._runtime.tuning import keep_freed_memory
+from safedist._wording import printable
+from safedist.errors import SafedistError, SafedistWarning
+from safedist.trainer import SafeTrainer
+
+
+def _build(recipe: Recipe, *, lazy_data: bool = False) -> tuple[Any, Builder]:
+    with _warning_once(), _failure_shared(recipe):
+        builder = Builder(recipe)
+        return builder.trainer(lazy_data=lazy_data), builder
+
+
+def _warning_once() -> AbstractContextManager[Any]:
+    """Every rank reads the same data, and would give the same warnings about it."""
+    return nullcontext() if now.rank == 0 else warnings.catch_warnings(action="ignore", category=SafedistWarning)
+
+
+@contextmanager
+def _failure_shared(recipe: Recipe) -> Iterator[None]:
+    """Machines meet before they build. Else the others would wait for minutes on one that lacks a folder or module."""
+    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
+        yield
+        return
+    config = early_config(recipe, "device", "timeout_seconds")
+    world.join(world.choose_device(config.device), config.timeout_seconds)
+    try:
+        yield
+    except SafedistError as error:
+        raise type(error)(f"{error}\nSeen by rank {now.rank}, on {socket.gethostname()}.") from None
+
+
+def train(recipe: Recipe, resume: str | None) -> None:
+    if all(recipe.values["run"].get(name) is None for name in ("max_steps", "max_epochs", "max_time")):
+        raise SafedistError("the run has no end. Set run.max_steps or run.max_epochs, or run.max_time.")
+    # Only here: the allocator of a program that imports safedist is its own.
+    if world.choose_device(early_config(recipe, "device").device).type == "cpu":
+        keep_freed_memory()
+    trainer, builder = _build(recipe)
+    _announce_data(trainer, builder.data, resume)
+    scores = trainer.fit(resume=resume)
+    # Rank 0 needs the others' rows of a sharded model.
+    with trainer._running():
+        if trainer.rank == 0:
+            _predict_samples(trainer, getattr(builder.data, "samples", None))
+    if trainer.rank == 0:
+        print(json.dumps(strict(scores)), flush=True)
+
+
+def _announce_data(trainer: Any, data: Any, resume: str | None) -> None:
+    if trainer.rank == 0 and hasattr(data, "data_summary"):
+        summary = data_summary.summary_of(data, full=False)
+        notices.say(data_summary.short_form(summary))
+        trainer._recipe_text += data_summary.record_of(summary)
+        if source := trainer.config.output_dir if resume == "auto" else resume:
+            data_summary.tell_changes(data, Path(source).expanduser(), resuming=True)
+
+
+def _predict_samples(trainer: Any, samples: Any) -> None:
+    are_paths = isinstance(samples, list | tuple) and all(isinstance(path, str | os.PathLike) for path in samples)
+    if not (are_paths and samples) or type(trainer).predict is SafeTrainer.predict:
+        return
+    folder = Path(trainer.config.output_dir)
+    try:
+        predicting.predict_alone(trainer, [Path(path) for path in samples], folder / SAMPLES)
+        write_report(folder)
+    except Exception as error:
+        notices.warn(f"the run is saved, but its report has no sample predictions: {type(error).__name__}: {error}")
+
+
+def evaluate(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool) -> None:
+    with inspection.stdout_reserved():
+        trainer, builder = _build(recipe)
+        data_summary.tell_changes(builder.data, run, resuming=False)
+        trainer._load_run(run, checkpoint, ema)
+        scores = trainer.evaluate()
+    if trainer.rank == 0:
+        print(json.dumps(strict(scores)), flush=True)
+
+
+def predict(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, inputs: list[Path], out: Path) -> None:
+    trainer, _ = _build(recipe, lazy_data=True)
+    trainer._load_run(run, checkpoint, ema)
+    with _warning_once():
+        predicting.predict(trainer, inputs, out)
+    if world.rank() == 0:
+        notices.say(f"The predictions are in {out}")
+
+
+def export(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, out: Path) -> None:
+    trainer, _ = _build(recipe, lazy_data=True)
+    trainer._load_run(run, checkpoint, ema)
+    notices.say(export_model(trainer, out))
+
+
+def check(recipe: Recipe, as_json: bool, result_file: Path) -> None:
+    inspection.check(partial(_fit, recipe), as_json, result_file)
+
+
+def describe_data(recipe: Recipe, as_json: bool, out: Path | None) -> None:
+    with inspection.stdout_reserved():
+        data = Builder(recipe).data
+        summary = data_summary.summary_of(data, full=True)
+        drawn = data_summary.draw_samples(data, out) if out else []
+    print(json.dumps(summary) if as_json else printable(data_summary.long_form(summary)))
+    if out:
+        notices.say(f"Drew {len(drawn)} samples with their labels in {out}")
+
+
+def record(recipe: Recipe, folder: Path, steps: int) -> None:
+    inspection.record(partial(_fit, recipe), folder, steps)
+
+
+def compare(recipe: Recipe, folder: Path, steps: int, result_file: Path) -> None:
+    inspection.compare(partial(_fit, recipe), folder, steps, result_file)
+
+
+def _fit(recipe: Recipe, take: Callable[[Any], None]) -> None:
+    trainer, _ = _build(recipe)
+    take(trainer)
+    trainer.fit()

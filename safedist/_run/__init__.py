@@ -1,0 +1,1 @@
+"""A run: its state, and the loop that takes it to its end."""

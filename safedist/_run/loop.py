@@ -1,0 +1,160 @@
+"""The parts of `fit`: opening a run, taking a step, what is due after it, and the end."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from safedist._checkpoint.checkpointer import checkpointer_for
+from safedist._checks.drift import DriftWatch
+from safedist._reporting.journal import Journal
+from safedist._run.setup import planned_steps
+from safedist._run.state import RunState
+from safedist._runtime.activity import now, phase
+from safedist._runtime.communication import any_rank, barrier
+from safedist._runtime.memory import describe_holdings
+from safedist._runtime.notices import warn
+from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
+from safedist._step.stepper import Stepper, Watcher
+
+
+class Loop:
+    def __init__(self, state: RunState, stepper: Stepper, journal: Journal, requests: Requests) -> None:
+        self.watcher, self.checkpointer = Watcher(), checkpointer_for(state)
+        self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
+        self.is_scoring = False
+        self._state, self._stepper, self._journal, self._requests = state, stepper, journal, requests
+        self._progress, self._drift = state.progress, DriftWatch(state)
+        self._has_run = False
+
+    @contextmanager
+    def running(self, resume: str | Path | None, recipe: str | None) -> Iterator[None]:
+        state, config = self._state, self._state.config
+        self._progress.stop_requested = False
+        self._requests.deadline = time.monotonic() + float(config.max_time or "inf")
+        with phase("in fit"), signals_noted(self._requests), state.streams.in_use(), ExitStack() as run:
+            barrier("fit")
+            run.callback(self._leave)
+            run.enter_context(state.running())
+            run.enter_context(self._drift.watching())
+            if not self._progress.step:
+                self.follow_loader()
+            state.begin()
+            if self.watcher.keeps_the_run:
+                run.enter_context(self.checkpointer.opened(resume, recipe, goes_on=self._has_run))
+                self._has_run, now.step = True, self._progress.step
+                run.enter_context(self._journal.opened(config, now.step, planned_steps(state)))
+                self._journal.say(f"{'resuming' if now.step else 'training'} in {config.output_dir}")
+                self._journal.say(describe_holdings(state.model, state.strategy.describe_state()))
+            if not any(module.training for module in state.model.modules()):
+                warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
+            try:
+                yield
+            except Interrupted:
+                self.finish(with_checkpoint=True)
+                self._exit()
+        self._requests.stop = False
+
+    def take_step(self) -> None:
+        state, progress, started = self._state, self._progress, time.perf_counter()
+        self.follow_loader()
+        parts = state.feed.take(progress.epoch, progress.position, state.config.accumulation_steps)
+        waited, is_custom = time.perf_counter() - started, state.overrides("train_step")
+        with self.watcher.around_step(parts) as parts:
+            with self._stepper.stepping(parts, is_custom=is_custom) as step:
+                state.trainer.train_step([part.batch for part in parts])
+                if step.requests is None:
+                    self._drift.note_step_without_update()
+                # The ledger has carried the requests, unless the user's code ran after it.
+                requests = self._agree() if is_custom or step.requests is None else step.requests
+            progress.count_step(len(parts), parts[-1].is_last)
+            now.step, progress.stop_requested = progress.step, requests.stop
+            self._call_hooks("step")
+        self._journal.note_step(progress.step, progress.epoch, sum(part.total for part in parts), waited)
+        self.checkpointer.report_failure()
+        self._drift.after_step(requests.doubt)
+        if progress.step % state.config.log_every == 0 or progress.is_finished(state.config):
+            self._write_line(None)
+        if requests.interrupt:
+            raise Interrupted
+
+    def settle_step(self) -> None:
+        """Evaluates, ends the epoch and saves, as far as each is due."""
+        state, progress, config = self._state, self._progress, self._state.config
+        is_best, ends_epoch = False, progress.epoch_is_over
+        if state.trainer.val_loader is not None and progress.is_due(config.eval_every):
+            self._score()
+            if (score := progress.monitored(config)) is not None:
+                is_best = progress.judge(score, config.monitor_mode)
+                state.optimizers.follow_score(score)
+        elif progress.is_finished(config):
+            self.score_last_step()
+        should_save = is_best or progress.is_due(config.checkpoint_every)
+        if ends_epoch:
+            state.optimizers.end_epoch(progress.scores.get(config.monitor or ""))
+        progress.settle()
+        if ends_epoch:
+            self._call_hooks("epoch")
+            if self.hooks["epoch"]:
+                # After the last epoch no line of the log would carry them.
+                self._journal.write_pictures(progress.step)
+        if should_save and not progress.is_finished(config):
+            with state.optimizers.in_eval_mode():
+                self._drift.compare()
+                self.checkpointer.save()
+
+    def score_last_step(self) -> None:
+        """Off the schedule, so it counts towards nothing: a run that is extended must equal an unbroken one."""
+        if self._state.trainer.val_loader is not None and self._progress.scored_step != self._progress.step:
+            self._score()
+
+    def finish(self, *, with_checkpoint: bool) -> None:
+        self._state.optimizers.eval()
+        self._drift.compare()
+        self.checkpointer.finish(with_checkpoint=with_checkpoint)
+
+    def exit_if_interrupted(self) -> None:
+        if self._agree().interrupt:
+            self._exit()
+
+    def follow_loader(self) -> None:
+        if self._state.follow_loader():
+            self._progress.position = 0
+
+    def _score(self) -> None:
+        progress, self.is_scoring = self._progress, True
+        try:
+            with self._journal.clock_stopped():
+                progress.scores, progress.scored_step = dict(self._state.trainer.evaluate()), progress.step
+        finally:
+            self.is_scoring = False
+        self._call_hooks("evaluation", dict(progress.scores))
+        self._write_line(progress.scores)
+        progress.stop_requested |= self._agree().stop
+
+    def _call_hooks(self, event: str, *arguments: Any) -> None:
+        if self.hooks[event]:
+            with phase(f"in a function of after_{event}"):
+                for function in list(self.hooks[event]):
+                    function(*arguments)
+                self._progress.stop_requested |= self._agree().stop
+
+    def _write_line(self, scores: Mapping[str, float] | None) -> None:
+        progress = self._progress
+        self._journal.write_line(progress.step, progress.epoch, self._state.optimizers.learning_rates(), scores)
+
+    def _agree(self) -> Requests:
+        own = self._requests
+        return Requests(*any_rank("the end of a step", own.wants_stop, own.interrupt, bool(now.doubts)))
+
+    def _leave(self) -> None:
+        # After stop() the next fit goes on inside the epoch, which a loader with a state could not give again.
+        if not self._progress.stop_requested:
+            self._state.feed.close()
+
+    def _exit(self) -> NoReturn:
+        step, folder = self._progress.step, self._state.config.output_dir
+        self._journal.say(f"interrupted: saved step {step} in {folder}; resume to go on")
+        raise SystemExit(INTERRUPTED_STATUS) from None
