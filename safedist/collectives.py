@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from safedist._parallel.exchanges import exchange
-from safedist._parallel.forward_pass import current_tape
+from safedist._parallel.forward_pass import current_pass
 from safedist._runtime import world
-from safedist._runtime.activity import now
 from safedist.errors import SafedistError
 
 __all__ = ["Mean", "all_gather", "all_sum", "process_group"]
@@ -53,9 +52,9 @@ def all_sum(x: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def _across_ranks(x: Tensor, gather: bool) -> Any:
-    current_tape().mixes_samples = True
-    if now.relay is not None:
-        return now.relay.exchange(torch.as_tensor(x), gather)
+    current_pass().mixes_samples = True
+    if current_pass().relay is not None:
+        return current_pass().relay.exchange(torch.as_tensor(x), gather)
     if world.size() == 1:
         return x
     # The dry run follows values from one operation to the next, and should see this as one.

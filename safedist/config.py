@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
@@ -39,7 +39,7 @@ class TrainerConfig:
     seed: int = 0
     init_from: str | Path | None = None
     device: str = "auto"
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     accumulation_steps: int = 1
     max_grad_norm: float | None = None
     scheduler_interval: Literal["step", "epoch"] = "step"
@@ -47,23 +47,26 @@ class TrainerConfig:
     checkpoint_every: int | None = None
     keep_checkpoints: int = 3
     monitor: str | None = None
-    monitor_mode: Literal["max", "min"] = "max"
+    monitor_mode: Literal["max", "min"] | None = "max"
     patience: int | None = None
     log_every: int = 20
-    trackers: Sequence[str] = ()
+    trackers: Sequence[str] | Mapping[str, Mapping[str, Any]] = ()
     batch_norm: Literal["sync", "local"] = "sync"
     unused_parameters: Literal["warn", "error", "ignore"] = "warn"
     max_skipped_steps: int = 25
     timeout_seconds: float = 600
-    compile: bool = False
-    split_check: Literal["warn", "error", "off"] = "warn"
-    resume_settings: Literal["saved", "new"] = "saved"
+    compile: bool | Literal["auto"] = False
+    split_check: Literal["cure", "error", "warn", "off"] = "warn"
+    resume_settings: Literal["saved", "new"] | None = "saved"
     ema_decay: float | None = None
     max_time: float | str | None = None
     micro_batch_size: int | Literal["auto"] | None = None
     recompute: Sequence[str] = ()
     shard: Literal["none", "optimizer", "model"] = "none"
     shard_blocks: Sequence[str] = ()
+    whole_batch: bool = False
+    deterministic: bool = False
+    profile: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(TrainerConfig).items():
@@ -91,13 +94,23 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         return seconds if seconds > 0 else refuse("seconds above zero, or text such as '3h50m' or '03:50:00'")
     if name == "ema_decay" and not (is_number and 0 <= value <= 1):
         refuse("a number from 0 to 1, such as 0.999")
+    if name == "profile":
+        are_steps = isinstance(value, Sequence) and len(value) == 2 and all(type(step) is int for step in value)
+        return tuple(value) if are_steps and 0 <= value[0] <= value[1] else refuse("a range of steps, such as [20, 25]")
+    if name == "trackers" and isinstance(value, Mapping):
+        if not all(isinstance(key, str) and isinstance(own, Mapping | None) for key, own in value.items()):
+            refuse("names, or a mapping from each name to its options, such as {'wandb': {'project': 'cars'}}")
+        return {key: dict(own or {}) for key, own in value.items()}
     if name in _EXAMPLES:
         names = (value,) if isinstance(value, str) else value
         if not isinstance(names, Sequence) or not all(isinstance(entry, str) for entry in names):
             refuse(f"a list of names, such as {_EXAMPLES[name]}")
         return tuple(names)
-    if get_origin(hint) is Literal and value not in get_args(hint):
-        refuse("one of " + ", ".join(map(repr, get_args(hint))))
+    if name == "compile":
+        return value if isinstance(value, bool) or value == "auto" else refuse("true, false or 'auto'")
+    choices = [own for option in (hint, *get_args(hint)) if get_origin(option) is Literal for own in get_args(option)]
+    if choices and value not in choices:
+        refuse("one of " + ", ".join(map(repr, choices)))
     if name in ("max_grad_norm", "timeout_seconds") and not (is_number and value > 0):
         refuse("a number above zero")
     if name in ("output_dir", "init_from") and not (isinstance(value, str | os.PathLike) and value):
@@ -108,7 +121,7 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         refuse("'auto', 'cpu' or the name of an accelerator, such as 'cuda'")
     if name == "monitor" and not isinstance(value, str):
         refuse("a key of the evaluation")
-    if name == "compile" and not isinstance(value, bool):
+    if hint is bool and not isinstance(value, bool):
         refuse("true or false")
     return value
 

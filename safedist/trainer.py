@@ -15,14 +15,14 @@ from safedist._checks.inspector import Inspector
 from safedist._checks.leaks import LeakWatch
 from safedist._evaluation.evaluator import Evaluator
 from safedist._evaluation.model_state import eval_mode
+from safedist._parallel.forward_pass import current_pass
 from safedist._reporting.journal import Journal
 from safedist._run.loop import Loop
 from safedist._run.setup import start_run
 from safedist._run.state import RunState
+from safedist._run.stepper import Stepper, Watcher
 from safedist._runtime import world
-from safedist._runtime.activity import now
 from safedist._runtime.signals import Requests
-from safedist._step.stepper import Stepper, Watcher
 from safedist._step.update import Updater
 from safedist._wording import listing
 from safedist.config import TrainerConfig
@@ -164,7 +164,9 @@ class SafeTrainer:
             update = self.__updater.update(window, combine, closure)
             step.requests = update.ledger.requests
             label = self.__state.optimizers.label(optimizer)
-            self.__journal.note_update(label, update.ledger.losses, update.gradient_norm, update.is_non_finite)
+            self.__journal.note_update(
+                window.step, label, update.ledger.losses, update.gradient_norm, update.is_non_finite
+            )
             self.__loop.watcher.after_update(window, update.ledger.losses)
             self.__inspector.after_update(window, update)
         return update.applied
@@ -202,12 +204,12 @@ class SafeTrainer:
 
     def log(self, name: str, value: Any) -> None:
         """Records a number for the next line of the log, averaged over the ranks that gave one, or a picture."""
-        if now.mode != "rehearsal":
-            self.__journal.log(name, value)
+        if current_pass().mode != "rehearsal":
+            self.__journal.log(name, value, self.step, current_pass().samples)
 
     def stop(self) -> None:
         """From any rank: all stop after this step."""
-        if now.mode != "rehearsal":
+        if current_pass().mode != "rehearsal":
             self.__requests.stop = True
 
     @property
@@ -235,11 +237,11 @@ class SafeTrainer:
     @property
     def rank(self) -> int:
         """Inside a loss that spans pieces, each piece counts as a rank."""
-        return now.relay.place[0] if now.relay and now.relay.place else world.rank()
+        return current_pass().relay.place[0] if current_pass().relay and current_pass().relay.place else world.rank()
 
     @property
     def world_size(self) -> int:
-        return now.relay.place[1] if now.relay and now.relay.place else world.size()
+        return current_pass().relay.place[1] if current_pass().relay and current_pass().relay.place else world.size()
 
     @property
     def epoch(self) -> int:
@@ -253,7 +255,7 @@ class SafeTrainer:
     def __register(self, event: str, function: Hook) -> Hook:
         if not callable(function):
             raise SafedistError(f"after_{event} was given a {type(function).__name__}. Give it the function itself.")
-        if now.mode != "rehearsal":
+        if current_pass().mode != "rehearsal":
             self.__loop.hooks[event].append(function)
         return function
 
@@ -290,5 +292,5 @@ class SafeTrainer:
             out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
-        with eval_mode(nn.ModuleList(self.__state.modules.values())), torch.no_grad():
+        with eval_mode(nn.ModuleList(self.__state.program.modules.values())), torch.no_grad():
             (predict or self.predict)(inputs, out)

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from safedist._checks.modules import modules_that_take_hooks
 from safedist._compat import BatchNorm
 from safedist._data.parts import tensors_in
-from safedist._parallel.forward_pass import is_replaying
+from safedist._parallel.forward_pass import current_pass, is_replaying
 from safedist._runtime import world
-from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_objects
 from safedist._wording import counted
 
@@ -46,7 +45,7 @@ class Activations:
         self.add(("output", name), output)
 
     def add(self, key: tuple[str, str], value: Any) -> None:
-        if now.mode == "rehearsal" or now.is_placeholder or is_replaying():
+        if current_pass().mode == "rehearsal" or current_pass().is_placeholder or is_replaying():
             return
         sums = self._sums.setdefault(key, torch.zeros(4, dtype=torch.float64))
         # A scalar is a loss or a statistic of this rank's part, and differs by rights.

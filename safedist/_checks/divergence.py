@@ -13,10 +13,9 @@ from safedist._checks.modules import modules_that_take_hooks, owner_of
 from safedist._data.parts import tensors_in
 from safedist._parallel.forward_pass import Backward
 from safedist._parallel.strategy import take_gradients
-from safedist._run.state import RunState
-from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_objects
 from safedist._step.micro_batches import pieces
+from safedist._step.program import Program
 from safedist._step.rehearsal import rehearsing, uncompiled
 from safedist._step.window import Window
 from safedist._wording import name_ranks
@@ -31,15 +30,15 @@ class _Symptoms:
     first_gradient: str | None = None
 
 
-def explain_divergence(state: RunState, window: Window) -> SafedistError:
-    symptoms, history = _Symptoms(), state.histories[window.optimizer]
+def explain_divergence(window: Window) -> SafedistError:
+    symptoms, plan = _Symptoms(), window.plan
     # The scale has already been halved.
-    scale = history.fp16_scale * 2 if window.precision == "fp16" else 1.0
-    with rehearsing(state, window), uncompiled(), _watching(state, symptoms):
-        for part in pieces(state, window, history.reading):
+    scale = plan.fp16_scale * 2 if window.precision == "fp16" else 1.0
+    with rehearsing(window), uncompiled(), _watching(window.program, symptoms):
+        for part in pieces(window, plan.reading):
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
-            with window.forward(part, history.reading) as terms:
-                for key in history.terms:
+            with window.forward(part, plan.reading) as terms:
+                for key in plan.terms:
                     term, symptoms.first_gradient = terms.get(key), None
                     take_gradients(window.inventory.parameters)
                     Backward(terms.roots(key, scale)).run(retain_graph=True)
@@ -51,7 +50,7 @@ def explain_divergence(state: RunState, window: Window) -> SafedistError:
             symptoms.facts += facts if part.samples else []
     lines = "".join(f"\n  {line}" for line in _summarise(gather_objects("the causes of divergence", symptoms)))
     return SafedistError(
-        f"{history.skipped_in_a_row} updates in a row were skipped, up to step {now.step}, because the loss or its "
+        f"{plan.skipped_in_a_row} updates in a row were skipped, up to step {window.step}, because the loss or its "
         f"gradient was non-finite (max_skipped_steps).{lines}\n"
         "Check the data, and any log, sqrt or division near zero. Try a lower learning rate, max_grad_norm or bf16."
     )
@@ -71,7 +70,7 @@ def _summarise(all_symptoms: list[_Symptoms]) -> list[str]:
 
 
 @contextmanager
-def _watching(state: RunState, symptoms: _Symptoms) -> Iterator[None]:
+def _watching(program: Program, symptoms: _Symptoms) -> Iterator[None]:
     def see_output(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         symptoms.outputs_seen += 1
         if symptoms.first_output is None and not _is_finite(output):
@@ -82,10 +81,10 @@ def _watching(state: RunState, symptoms: _Symptoms) -> Iterator[None]:
             symptoms.first_gradient = owner_of(name)
 
     with ExitStack() as hooks:
-        for name, module in modules_that_take_hooks(state.model):
+        for name, module in modules_that_take_hooks(program.model):
             hooks.enter_context(module.register_forward_hook(partial(see_output, name)))
-        for name, parameter in state.model.named_parameters():
-            if (used := state.strategy.in_graph(parameter)).requires_grad:
+        for name, parameter in program.model.named_parameters():
+            if (used := program.strategy.in_graph(parameter)).requires_grad:
                 hooks.enter_context(used.register_hook(partial(see_gradient, name)))
         yield
 

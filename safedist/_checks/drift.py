@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from safedist._parallel.forward_pass import current_pass
 from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
@@ -55,7 +56,7 @@ class DriftWatch:
 
         def after(*_: Any) -> None:
             has_drawn = marks.pop() != stream_marks(self._state.device)
-            if now.mode == "real" and (has_drawn or now.phase != "in the optimizer"):
+            if current_pass().mode == "real" and (has_drawn or now.phase != "in the optimizer"):
                 self._doubt(_DRAWS if now.phase == "in the optimizer" else _BY_HAND)
 
         with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from safedist._checks.dataflow import Dataflow, Path
 from safedist._compat import local, unseen_by_modes
 from safedist._data.parts import Part
-from safedist._parallel.forward_pass import Backward, current_tape
+from safedist._parallel.forward_pass import Backward, current_pass
 from safedist._parallel.strategy import take_gradients
-from safedist._run.state import RunState
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects
 from safedist._step.micro_batches import learn_side_effects, pieces
 from safedist._step.optimizers import refuse_foreign_tensors
-from safedist._step.plan import History
+from safedist._step.plan import Plan
 from safedist._step.rehearsal import rehearsing, uncompiled
 from safedist._step.terms import TermKey
 from safedist._step.window import Window
@@ -75,51 +74,53 @@ class Observation:
         return max((term.reach.get(parameter, Reach.NONE) for term in self.terms.values()), default=Reach.NONE)
 
 
-def dry_run(state: RunState, window: Window) -> tuple[History, Observation]:
+def dry_run(window: Window) -> tuple[Plan, Observation]:
     """All ranks get the same result."""
-    refuse_foreign_tensors(state.optimizers, state.model)
-    ids = {id(parameter) for parameter in state.optimizers.tensors(window.optimizer) if parameter.requires_grad}
-    parameters = {name: value for name, value in state.model.named_parameters() if id(value) in ids}
-    history = History()
+    refuse_foreign_tensors(window.program.optimizers, window.program.model)
+    ids = {
+        id(parameter) for parameter in window.program.optimizers.tensors(window.optimizer) if parameter.requires_grad
+    }
+    parameters = {name: value for name, value in window.program.model.named_parameters() if id(value) in ids}
+    plan = Plan()
     with phase("in the dry run"):
-        learn_side_effects(state, window)
-        observation = _observe(state, parameters, window, history)
+        learn_side_effects(window)
+        observation = _observe(parameters, window, plan)
         zero = {name for name in parameters if observation.best_reach(name) == Reach.ZERO}
         if zero:
             # LoRA, zero-initialised residual blocks and gates all start with zero gradients, and are healthy.
-            with _zero_weights_nudged(state.model):
-                nudged = _observe(state, parameters, window, History())
+            with _zero_weights_nudged(window.program.model):
+                nudged = _observe(parameters, window, Plan())
             observation.awaiting_zero_weights = {name for name in zero if nudged.best_reach(name) > Reach.ZERO}
-    history.has_idle_parameters = any(observation.best_reach(name) == Reach.NONE for name in parameters)
-    history.mixes_samples = observation.mixes_samples
-    if len(history.terms) == 1:
-        history.expected_count = observation.terms[history.terms[0].name].count or 1.0
-    return history, observation
+    plan.has_idle_parameters = any(observation.best_reach(name) == Reach.NONE for name in parameters)
+    plan.mixes_samples = observation.mixes_samples
+    if len(plan.terms) == 1:
+        plan.expected_count = observation.terms[plan.terms[0].name].count or 1.0
+    return plan, observation
 
 
-def _observe(state: RunState, parameters: dict[str, nn.Parameter], window: Window, history: History) -> Observation:
+def _observe(parameters: dict[str, nn.Parameter], window: Window, plan: Plan) -> Observation:
     own, merged = Observation(trained=set(parameters)), Observation()
-    with rehearsing(state, window), uncompiled():
-        for part in pieces(state, window, history.reading):
-            observed = _observe_part(parameters, window, part, history)
+    with rehearsing(window), uncompiled():
+        for part in pieces(window, plan.reading):
+            observed = _observe_part(parameters, window, part, plan)
             if part.samples:
                 own.absorb(observed)
     for observed in gather_objects("the dry run's results", own):
         merged.absorb(observed)
-    history.add_terms(merged.keys)
+    plan.add_terms(merged.keys)
     return merged
 
 
-def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Part, history: History) -> Observation:
+def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Part, plan: Plan) -> Observation:
     flow = Dataflow({name: window.strategy.in_graph(parameter) for name, parameter in parameters.items()})
     watching = window.strategy.watching_gradients(list(parameters.values()), _reach_of)
     observation = Observation(last_use=flow.last_use)
-    with watching as take_reaches, window.forward(part, history.reading, flow) as terms:
+    with watching as take_reaches, window.forward(part, plan.reading, flow) as terms:
         keys = observation.keys = {*terms, *terms.carried} if part.samples else set()
         if part.relay is None:
             # Every rank goes through every term, because another rank's backward may need this one's collectives.
             keys = {key for keys in gather_objects("the dry run's terms", keys) for key in keys}
-        observation.mixes_samples = current_tape().mixes_samples
+        observation.mixes_samples = current_pass().mixes_samples
         for key in sorted(keys):
             term = terms.get(key)
             take_gradients(window.inventory.parameters)

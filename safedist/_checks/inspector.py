@@ -1,7 +1,6 @@
 """The checks that surround updates: the dry run, the split check, and the account of a run that has diverged."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -15,14 +14,14 @@ from safedist._data.parts import Part
 from safedist._reporting import run_files
 from safedist._reporting.journal import Journal
 from safedist._run.state import RunState
+from safedist._run.stepper import Stepper
 from safedist._runtime.communication import barrier
 from safedist._runtime.notices import warn
 from safedist._runtime.signals import Requests
 from safedist._step.lazy import initialise_lazy_modules
 from safedist._step.micro_batches import fitting_in_memory
-from safedist._step.plan import History
+from safedist._step.plan import Plan
 from safedist._step.rehearsal import rehearsal
-from safedist._step.stepper import Stepper
 from safedist._step.update import Update
 from safedist._step.window import Window
 
@@ -43,15 +42,15 @@ class Inspector:
 
     def _run_dry(self, window: Window) -> None:
         state = self._state
-        if window.optimizer in self._rehearsed and window.optimizer in state.histories:
+        if window.optimizer in self._rehearsed and window.optimizer in state.plans:
             return
-        history, observation = self._dry_run_that_fits(window)
-        if window.optimizer in state.histories:
+        plan, observation = self._dry_run_that_fits(window)
+        if window.optimizer in state.plans:
             # A resumed run has heard the findings, and only had to learn what its loss changes.
             self._rehearsed.add(window.optimizer)
             return
-        GradientMap.of(state, observation).act_on(state.config.unused_parameters, with_orphans=not state.histories)
-        state.histories[window.optimizer] = history
+        GradientMap.of(state, observation).act_on(state.config.unused_parameters, with_orphans=not state.plans)
+        state.plans[window.optimizer] = window.plan = plan
         self._rehearsed.add(window.optimizer)
         self._mention_short_reach(window, observation)
         self._observed.absorb(observation, state.optimizers.label(window.optimizer))
@@ -62,11 +61,8 @@ class Inspector:
 
     def after_update(self, window: Window, update: Update) -> None:
         state = self._state
-        if (
-            update.is_non_finite
-            and state.histories[window.optimizer].skipped_in_a_row >= state.config.max_skipped_steps
-        ):
-            raise explain_divergence(state, window)
+        if update.is_non_finite and state.plans[window.optimizer].skipped_in_a_row >= state.config.max_skipped_steps:
+            raise explain_divergence(window)
         self._splits.after_update(window, update)
 
     def check(self, train_step: Callable[[list[Any]], Any], parts: list[Part]) -> GradientMap:
@@ -82,9 +78,9 @@ class Inspector:
             "train_step"
         ):
             # Inside the rehearsal, they would forget their shapes.
-            with self._stepper.stepping(parts, stand_in=partial(initialise_lazy_modules, state)):
+            with self._stepper.stepping(parts, stand_in=initialise_lazy_modules):
                 train_step([part.batch for part in parts])
-        with self._stepper.stepping(parts, stand_in=observe), rehearsal(state, [part.batch for part in parts]):
+        with self._stepper.stepping(parts, stand_in=observe), rehearsal(state.program, [part.batch for part in parts]):
             train_step([part.batch for part in parts])
         report = GradientMap.of(state, observation)
         for name, finding in {finding.name: finding for own in verdicts for finding in own.findings}.items():
@@ -94,11 +90,11 @@ class Inspector:
         report.notes.extend(f"the split check cannot tell {doubt}." for doubt in doubts)
         return report
 
-    def _dry_run_that_fits(self, window: Window) -> tuple[History, Observation]:
+    def _dry_run_that_fits(self, window: Window) -> tuple[Plan, Observation]:
         while True:
-            with fitting_in_memory(self._state, window) as attempt:
-                initialise_lazy_modules(self._state, window)
-                result = dry_run(self._state, window)
+            with fitting_in_memory(window) as attempt:
+                initialise_lazy_modules(window)
+                result = dry_run(window)
             if not attempt.has_failed:
                 return result
 

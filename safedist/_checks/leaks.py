@@ -46,18 +46,18 @@ _RESOURCES = (
 class LeakWatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._history: deque[tuple[float, ...]] = deque(maxlen=_BLOCKS * _BLOCK_LENGTH)
+        self._plan: deque[tuple[float, ...]] = deque(maxlen=_BLOCKS * _BLOCK_LENGTH)
         self._warned: set[str] = set()
 
     def observe(self) -> None:
         """Every rank calls this after each evaluation."""
-        self._history.append(self._measure())
-        if len(self._history) < _BLOCKS * _BLOCK_LENGTH:
+        self._plan.append(self._measure())
+        if len(self._plan) < _BLOCKS * _BLOCK_LENGTH:
             return
         if self._growth():
             # Garbage that waits for the collector is not a leak.
             gc.collect()
-            self._history[-1] = self._measure()
+            self._plan[-1] = self._measure()
         everyones = gather_objects("the use of resources", self._growth())
         leaks = []
         for resource in _RESOURCES:
@@ -66,7 +66,7 @@ class LeakWatch:
                 rate, level = max(growing.values())
                 what = (
                     f"{resource.name} on {name_ranks(growing)}: {round(rate, 1):g}{resource.unit} more for each of the "
-                    f"last {len(self._history)} evaluations, now {level:.0f}{resource.unit}."
+                    f"last {len(self._plan)} evaluations, now {level:.0f}{resource.unit}."
                 )
                 leaks.append((what, resource.cure))
         if leaks:
@@ -78,7 +78,7 @@ class LeakWatch:
         """The rate and the level of each resource that grows, and has had no warning."""
         return {
             resource.name: (rate, levels[-1])
-            for resource, levels in zip(_RESOURCES, zip(*self._history, strict=True), strict=True)
+            for resource, levels in zip(_RESOURCES, zip(*self._plan, strict=True), strict=True)
             if resource.name not in self._warned and (rate := steady_rate(levels, resource.least_rate))
         }
 

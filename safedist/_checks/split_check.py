@@ -77,9 +77,9 @@ class Verdict(NamedTuple):
 def check_split(state: RunState, window: Window, trial: Trial, focus: int = 0) -> Verdict:
     """With many ranks, it takes the samples of two: `focus` and its neighbour."""
     verdict = Verdict([], [], set(), set())
-    most = state.piece_size.samples
+    most = state.micro_batch_size.samples
     trial = trial._replace(with_gradients=trial.with_gradients and not most)
-    with phase("in the split check"), first_ranks_buffers(nn.ModuleList(state.modules.values()), state.device):
+    with phase("in the split check"), first_ranks_buffers(nn.ModuleList(state.program.modules.values()), state.device):
         for part in window.parts:
             sizes = gather_number("the parts' sizes", part.samples)
             ranks = [rank for rank, size in enumerate(sizes) if size]
@@ -175,7 +175,7 @@ def _reload(state: RunState, feed: Feed, part: Part, rows: range, verdict: Verdi
     reloaded = None
     facts: Any = None
     try:
-        with rehearsal(state, []):
+        with rehearsal(state.program, []):
             reloaded = feed.reload(part, rows)
         if reloaded:
             facts = reloaded.has_drawn, [digest_of([sample]) for sample in reloaded.samples]
@@ -253,7 +253,7 @@ def _differences(
     state: RunState, window: Window, ranks: list[int], parts: list[Pass], whole: list[Pass], tolerance: _Tolerance
 ) -> Iterator[Dependence]:
     split, one = _totals(parts), _totals(whole)
-    where = f"on {counted(len(ranks), 'rank')}" + " in pieces" * bool(state.piece_size.samples)
+    where = f"on {counted(len(ranks), 'rank')}" + " in pieces" * bool(state.micro_batch_size.samples)
     largest = max((float(total.gradient.norm().nan_to_num(0, 0, 0)) for total in one.values()), default=0.0)
     for name in sorted(set().union(*(own.trains for own in parts))):
         many, alone = split[name], one.get(name, _Total(0.0, 0.0, torch.zeros(())))
@@ -296,7 +296,7 @@ def _differing_tensors(
 ) -> Iterator[Dependence]:
     # With collectives of its own, the program has counted the whole pass once for each rank.
     reference = parts[0] if len(whole) > 1 else whole[0]
-    present, modules = tensors_of(state), dict(state.named_modules())
+    present, modules = tensors_of(state), dict(state.program.named_modules())
     for name in dict.fromkeys(name for own in (reference, *parts) for name in own.tensors):
         unchanged = summary_of(present.get(name, torch.zeros(0)))
         (shape, moments), *theirs = (own.tensors.get(name, unchanged) for own in (reference, *parts))

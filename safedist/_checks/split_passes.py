@@ -14,7 +14,7 @@ from safedist._checks.exact_mode import in_float64, widened
 from safedist._checks.frozen_rng import Steady, unsteady_marks
 from safedist._compat import BatchNorm, Inventory, is_sharded, unseen_by_modes
 from safedist._data.parts import Part, count_samples, tensors_in
-from safedist._parallel.forward_pass import Backward, current_tape
+from safedist._parallel.forward_pass import Backward, current_pass
 from safedist._parallel.strategy import take_gradients
 from safedist._parallel.sync_batch_norm import GlobalBatchNorm
 from safedist._run.state import RunState
@@ -85,7 +85,9 @@ def both_passes(
     with GlobalBatchNorm(state.model).installed(window.inventory) if is_local else nullcontext():
         parts = _on_all_ranks(lambda: _run(state, window, split, roots, trial))
     collectives = set().union(*(part.collectives for part in parts))
-    fits = not state.piece_size.samples and sum(part.bytes_made for part in parts[:3]) <= _MOST_BYTES_FOR_GRADIENTS
+    fits = (
+        not state.micro_batch_size.samples and sum(part.bytes_made for part in parts[:3]) <= _MOST_BYTES_FOR_GRADIENTS
+    )
     trial = trial._replace(with_gradients=trial.with_gradients and fits)
     if collectives - {"allreduce_", "barrier"} or (collectives and any(part.mixes_samples for part in parts)):
         raise CannotTellError("the loss uses collectives of torch.distributed, which one process cannot repeat")
@@ -124,7 +126,7 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
     seen, steady, is_exact = Pass(), Steady(trial.quantile), trial.precision == "float64"
     with ExitStack() as stack:
         stack.enter_context(_in_float64(state) if is_exact else nullcontext())
-        traces = stack.enter_context(rehearsal(state, [roots], window.loss_fn))
+        traces = stack.enter_context(rehearsal(state.program, [roots], window.loss_fn))
         seed_streams(derive_seed(state.config.seed, "split check", now.step), state.device)
         marks = unsteady_marks()
         parameters = list(state.model.parameters())
@@ -142,9 +144,13 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
             part = Part(widened(batch) if is_exact else batch, cut.samples, cut.total, largest=cut.largest)
             precision = "fp32" if is_exact else trial.precision
             own = replace(
-                window, loss_fn=loss_fn, parts=[part], precision=precision, inventory=Inventory(*state.modules.values())
+                window,
+                loss_fn=loss_fn,
+                parts=[part],
+                precision=precision,
+                inventory=Inventory(*state.program.modules.values()),
             )
-            for piece in pieces(state, own, trial.reading, with_gradients=trial.with_gradients):
+            for piece in pieces(own, trial.reading, with_gradients=trial.with_gradients):
                 _measure(state, own, piece, parameters, trial, seen)
         seen.tensors = {name: summary_of(own) for name, own in traces.changed(tensors_of(state)).items()}
         seen.has_changed_rows = bool(traces.changed({str(n): p for n, p in enumerate(parameters) if is_sharded(p)}))
@@ -171,7 +177,7 @@ def _measure(
             seen.trains.add(OWN_BACKWARD.name)
             earlier = seen.terms.get(OWN_BACKWARD, (0.0, 0.0, 0))[2]
             seen.terms[OWN_BACKWARD] = 0.0, 0.0, earlier + _joined(parameters, left, window.device)
-        seen.mixes_samples |= current_tape().mixes_samples
+        seen.mixes_samples |= current_pass().mixes_samples
         own = keys = {*terms, *terms.carried} if piece.samples else set()
         if piece.relay is None:
             keys = {key for keys in gather_objects("the split check's terms", own) for key in keys}
@@ -215,7 +221,7 @@ def tensors_of(state: RunState) -> dict[str, Tensor]:
     """Buffers, and parameters too, since a loss may update one by hand. Batch norm's are safedist's own business."""
     return {
         f"{path}.{name}".lstrip("."): tensor
-        for path, module in state.named_modules()
+        for path, module in state.program.named_modules()
         if not isinstance(module, BatchNorm)
         for name, tensor in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
         if tensor.layout == torch.strided and not tensor.is_quantized and not nn.parameter.is_lazy(tensor)
@@ -236,7 +242,7 @@ def _in_float64(state: RunState) -> Iterator[None]:
     """On copies. A cast would replace the accumulators of the user's parameters."""
     slots = [
         (module, name, tensor)
-        for _, module in state.named_modules()
+        for _, module in state.program.named_modules()
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if tensor.is_floating_point() and tensor.dtype != torch.float64 and not is_sharded(tensor)
     ]

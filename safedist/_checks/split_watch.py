@@ -44,10 +44,10 @@ class SplitWatch:
 
     def _is_on(self, window: Window) -> bool:
         state = self._state
-        if state.config.split_check == "off" or not (world.size() > 1 or is_cut(state, window)):
+        if state.config.split_check == "off" or not (world.size() > 1 or is_cut(window)):
             return False
         # Local batch norm in pieces is a difference that the user has chosen, and it would hide any other.
-        is_hidden = state.piece_size.samples and any(module.training for module in window.inventory.batch_norms)
+        is_hidden = state.micro_batch_size.samples and any(module.training for module in window.inventory.batch_norms)
         if is_hidden and self._is_new("hidden"):
             doubt = "whether the loss depends on the split, since each piece has batch-norm statistics of its own"
             self._report([Verdict([], [doubt], set(), set())], with_doubts=True)
@@ -61,7 +61,7 @@ class SplitWatch:
         self._note_rows(window)
         totals = [part.total for part in window.parts if part.total > 1]
         cuts = {
-            (name, self._state.feed.number, self._state.piece_size.samples, total % ranks != 0, total < 2 * ranks)
+            (name, self._state.feed.number, self._state.micro_batch_size.samples, total % ranks != 0, total < 2 * ranks)
             for total in totals
         }
         is_new, is_due = not cuts <= self._seen, bool(totals) and now.step >= self._due.get(name, 0)

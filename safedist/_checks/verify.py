@@ -17,13 +17,14 @@ from safedist._checks.drift import DriftWatch
 from safedist._checks.exact_mode import float64_by_default, in_float64, widened
 from safedist._checks.frozen_rng import Steady, unsteady_marks
 from safedist._data.parts import Part
+from safedist._parallel.forward_pass import current_pass
 from safedist._run.state import RunState
+from safedist._run.stepper import Watcher
 from safedist._runtime import world
 from safedist._runtime.activity import now
 from safedist._runtime.communication import any_rank, on_rank
 from safedist._runtime.randomness import shared_stream
 from safedist._step.rehearsal import uncompiled
-from safedist._step.stepper import Watcher
 from safedist._step.window import Window
 from safedist._wording import printable
 from safedist.errors import SafedistError
@@ -108,10 +109,10 @@ class _Recorder(Watcher):
         self._activations, self._stage = Activations(state.model), Stage("the start")
         config, never = state.config, sys.maxsize
         ends: Any = {name: max(end, steps) for name in ("max_steps", "max_epochs") if (end := getattr(config, name))}
-        state.config = replace(
+        state.config = state.program.config = replace(
             config, precision="fp32", split_check="off", max_time=None, eval_every=never, checkpoint_every=never, **ends
         )
-        for module in (*state.modules.values(), *([state.average.model] if state.average else [])):
+        for module in (*state.program.modules.values(), *([state.average.model] if state.average else [])):
             module.double()
         state.optimizers.move_state_to_parameters()
         self._on_stage(self._stage)
@@ -151,7 +152,7 @@ class _Recorder(Watcher):
     def wrap(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def run(batch: Any) -> Any:
             self._activations.add(DATA, batch := widened(batch))
-            with self._steady() if now.mode == "evaluation" else nullcontext():
+            with self._steady() if current_pass().mode == "evaluation" else nullcontext():
                 return in_float64(function)(batch)
 
         return run

@@ -14,11 +14,27 @@ from torch.utils.data import DataLoader, Dataset
 
 # A batch may refer to these, and their tensors are not its own.
 _CLOSED = (str, bytes, int, float, type, ModuleType, FunctionType, MethodType, nn.Module, Dataset, DataLoader)
+_LEAST_TO_OVERLAP = 2**16
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Every container keeps its class. What holds no tensor is passed on as it is."""
     return _Move(device)(batch)
+
+
+def _copy_beside_kernels(tensor: Tensor, device: torch.device) -> Tensor:
+    """On a stream of its own, so that it overlaps the earlier step, which the device may still be running."""
+    kernels, copies = torch.accelerator.current_stream(device), _copy_stream(device)
+    with copies:
+        moved = tensor.to(device, non_blocking=True)
+    kernels.wait_stream(copies)
+    moved.record_stream(kernels)
+    return moved
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.Stream(device)
 
 
 class _Move:
@@ -38,6 +54,9 @@ class _Move:
 
     def _moved(self, value: Any) -> Any:
         if isinstance(value, Tensor):
+            is_large = type(value) is Tensor and value.layout == torch.strided and value.numel() >= _LEAST_TO_OVERLAP
+            if is_large and self._device.type == "cuda" and value.is_cpu and not value.requires_grad:
+                return _copy_beside_kernels(value, self._device)
             return value.to(self._device, non_blocking=True)
         if callable(getattr(type(value), "to", None)):
             return self._moved_by_itself(value)

@@ -16,6 +16,7 @@ from safedist._data.parts import Part, note_size
 from safedist._evaluation.collecting import gather_in_order, in_order, on_cpu
 from safedist._evaluation.model_state import batch_statistics_concerns, eval_mode, first_ranks_buffers
 from safedist._evaluation.tally import Metrics, Tally, adopt
+from safedist._parallel.forward_pass import new_pass
 from safedist._run.state import RunState
 from safedist._runtime import notices
 from safedist._runtime.activity import phase
@@ -86,10 +87,11 @@ class Evaluator:
     @contextmanager
     def _evaluating(self, weights: AbstractContextManager[None]) -> Iterator[None]:
         state = self._state
-        modules = nn.ModuleList(state.modules.values())
+        modules = nn.ModuleList(state.program.modules.values())
         with (
             state.running(),
-            phase("evaluating", mode="evaluation", samples=1, relay=None),
+            phase("evaluating"),
+            new_pass(mode="evaluation", samples=1, relay=None),
             torch.no_grad(),
             streams_preserved(state.device),
             state.optimizers.in_eval_mode(),
@@ -120,7 +122,7 @@ class Evaluator:
 
     def _in_pieces(self, function: Callable[[Any], Any], feed: Feed, part: Part) -> list[Any]:
         state, results = self._state, []
-        rows = piece_rows(part.samples, state.piece_size.samples)
+        rows = piece_rows(part.samples, state.micro_batch_size.samples)
         for piece in (cut_out(part, own, feed.has_fields_only) for own in rows) if len(rows) > 1 else [part]:
             try:
                 with state.strategy.forward(), autocast(state.device, state.config.precision):

@@ -34,7 +34,7 @@ from safedist._compat import (
     version_of,
     without_function_modes,
 )
-from safedist._parallel.forward_pass import current_tape, is_replaying
+from safedist._parallel.forward_pass import current_pass, is_replaying
 from safedist._parallel.rows import blocks_by_storage, guarded, retire, with_rows
 from safedist._parallel.transport import Transport
 from safedist._runtime import world
@@ -134,7 +134,7 @@ class Block:
             output = tree_map_only(Tensor, lambda own: own.clone() if self._must_be_copied(own) else own, output)
         first = self._first_nodes.pop()
         if not is_replaying():
-            current_tape().spans.append((first, next_creation_number(), self))
+            current_pass().spans.append((first, next_creation_number(), self))
             for tensor in (tensor for tensor in tensors if tensor.grad_fn):
                 tensor.register_hook(self._stay_if_differentiated_again)
         # Else autocast would keep a copy of every block's weights.
@@ -168,12 +168,12 @@ class Block:
             self.watcher(parameter, gathered.grad)
             gathered.grad = None
             return
-        if now.phase == "in train_step" and now.mode == "real":
+        if now.phase == "in train_step" and current_pass().mode == "real":
             raise SafedistError(
                 f"train_step called backward by itself at step {now.step}, so the gradients of {self.name} would get "
                 "no weight.\nGive the loss to self.optimize(loss_fn, batches)."
             )
-        if not now.is_placeholder:
+        if not current_pass().is_placeholder:
             self.used.add(parameter)
         if not self.has_gradients:
             self._expect_gradients(True)
@@ -199,7 +199,7 @@ class Block:
 
     def note_write(self, rows: Tensor, operands: list[Any]) -> None:
         """No other rank has these rows to compare, so the ranks compare what they have done to them."""
-        if now.mode == "real" and now.relay is None:
+        if current_pass().mode == "real" and current_pass().relay is None:
             tensors = [own for own in operands if isinstance(own, Tensor) and not is_sharded(own)]
             numbers = tag_of(repr([own for own in operands if isinstance(own, int | float)]))
             sums = (quick_checksum(own).to(rows.device) for own in tensors)
@@ -213,7 +213,7 @@ class Block:
     def _sum(self, result: Tensor, own: Tensor) -> None:
         self._expect_gradients(False)
         # Zero times NaN is NaN, so a weight of zero is not enough.
-        self._ask(_SUM, result, own.zero_() if now.is_placeholder else own)
+        self._ask(_SUM, result, own.zero_() if current_pass().is_placeholder else own)
 
     def _ask(self, kind: int, result: Tensor, own: Tensor) -> None:
         with world.pretending_to_be_alone(False), taking_requests(serve):
@@ -233,7 +233,7 @@ class Block:
     def serve(self, kind: int) -> None:
         layout = fsdp_parameters(self.module)
         if kind != _SUM:
-            self.was_called_elsewhere |= kind == _FORWARD and now.mode == "real"
+            self.was_called_elsewhere |= kind == _FORWARD and current_pass().mode == "real"
             own = torch.cat([rows for _, rows in layout]) if kind < _READ else layout[kind - _READ][1]
             self._ask(kind, own.new_empty(len(own) * world.size()), own)
             return

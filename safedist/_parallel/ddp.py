@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from safedist._compat import GroupOfOne, Inventory, gradient_hooks_held, users_of_storage
-from safedist._parallel.forward_pass import Backward
+from safedist._parallel.forward_pass import Backward, current_pass
 from safedist._parallel.sparse import SparseReducer, sparse_weights
 from safedist._parallel.strategy import Reducer, Strategy, put_gradients, take_gradients
 from safedist._parallel.sync_batch_norm import GlobalBatchNorm
@@ -130,7 +130,7 @@ class BucketReducer(Reducer):
         self._buckets.reset()
 
     def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
-        if now.is_placeholder:
+        if current_pass().is_placeholder:
             # It must take part in backward's collectives, and leave nothing: zero times NaN is NaN.
             gradients = take_gradients(self.parameters)
             super().backward(terms, retain_graph=retain_graph)

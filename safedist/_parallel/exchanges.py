@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safedist._parallel.forward_pass import Tape, current_tape
+from safedist._parallel.forward_pass import ForwardPass, current_pass
 from safedist._runtime import world
-from safedist._runtime.activity import now
 from safedist._runtime.communication import (
     bytes_of,
     gather_number,
@@ -27,8 +26,8 @@ class _Exchanged(NamedTuple):
 
 
 def exchange(x: Tensor, gather: bool) -> Tensor:
-    tape, name = current_tape(), "all_gather" if gather else "all_sum"
-    if now.mode == "evaluation":
+    tape, name = current_pass(), "all_gather" if gather else "all_sum"
+    if current_pass().mode == "evaluation":
         raise SafedistError(
             f"eval_step called {name}, but ranks evaluate different numbers of batches, so it would hang.\n"
             "Update a metric with this rank's values instead; safedist merges the metrics' states."
@@ -40,14 +39,14 @@ def exchange(x: Tensor, gather: bool) -> Tensor:
     return tape.link(_joined(x, exchanged, tape))
 
 
-def sum_during_backward(x: Tensor, tape: Tape) -> Tensor:
+def sum_during_backward(x: Tensor, tape: ForwardPass) -> Tensor:
     """A differentiable sum for backward passes that are themselves differentiated."""
     total = _joined(x, _sum(x), tape)
     tape.nodes.append(total.grad_fn)
     return total
 
 
-def _joined(x: Tensor, exchanged: _Exchanged, tape: Tape) -> Tensor:
+def _joined(x: Tensor, exchanged: _Exchanged, tape: ForwardPass) -> Tensor:
     # Another rank's rows may need a gradient where this one's do not.
     return _Exchange.apply(x if x.requires_grad else x.detach().requires_grad_(), exchanged, tape)
 
@@ -55,7 +54,7 @@ def _joined(x: Tensor, exchanged: _Exchanged, tape: Tape) -> Tensor:
 def _sum(x: Tensor) -> _Exchanged:
     wanted = gather_number(f"all_sum of {x.dtype} {list(x.shape)}", x.requires_grad)
     total = x.detach().to(torch.int64 if x.dtype == torch.bool else x.dtype, copy=True).contiguous()
-    sum_in_place(total.zero_() if now.is_placeholder else total, "graph")
+    sum_in_place(total.zero_() if current_pass().is_placeholder else total, "graph")
     return _Exchanged(total, None, any(wanted))
 
 
@@ -68,7 +67,7 @@ def gather_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 def _gather(x: Tensor) -> _Exchanged:
-    rows = x.detach()[:0] if now.is_placeholder else x.detach()
+    rows = x.detach()[:0] if current_pass().is_placeholder else x.detach()
     layout = f"{x.dtype} {list(x.shape[1:])}"
     headers = gather_numbers("all_gather", len(rows), x.requires_grad, tag_of(layout))
     lengths, wanted, layouts = zip(*headers, strict=True)
@@ -89,9 +88,9 @@ class _Exchange(torch.autograd.Function):
     """Joins a finished exchange to the graph. Both kinds sum their gradients over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, exchanged: _Exchanged, tape: Tape) -> Tensor:
+    def forward(ctx: Any, x: Tensor, exchanged: _Exchanged, tape: ForwardPass) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.own_rows, ctx.tape, ctx.is_placeholder = exchanged.own_rows, tape, now.is_placeholder
+        ctx.own_rows, ctx.tape, ctx.is_placeholder = exchanged.own_rows, tape, current_pass().is_placeholder
         ctx.shapes, ctx.options = (x.shape, exchanged.value.shape), {"dtype": x.dtype, "device": x.device}
         return exchanged.value.clone()
 

@@ -5,14 +5,13 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from safedist._compat import PythonNode, creation_number, enclosing_node, zero_gradient_for
-from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_numbers, gather_objects, raise_out_of_step, tag_of
 from safedist.errors import SafedistError
 
@@ -21,7 +20,12 @@ _UNUSED = 2**63
 
 
 @dataclass
-class Tape:
+class ForwardPass:
+    mode: Literal["real", "rehearsal", "evaluation"] = "real"
+    samples: int = 1
+    """Of this rank, in the batch at hand."""
+    relay: Any = None
+    """That of the micro-batch at hand, if there are any."""
     mixes_samples: bool = False
     """Whether `all_gather` or `all_sum` was called, which one process notes too."""
     checksum: int = 0
@@ -31,6 +35,11 @@ class Tape:
     spans: list[tuple[int, int, Any]] = field(default_factory=list)
     """For each call of a sharded block, the creation numbers of its nodes, and the block."""
     _results: dict[str, list[tuple[Tensor, Any]]] = field(default_factory=dict)
+
+    @property
+    def is_placeholder(self) -> bool:
+        """A rank with no samples still holds one, to take part in the collectives. It must add nothing."""
+        return self.samples == 0
 
     def once(self, label: str, local: Tensor, exchange: Callable[[], Any]) -> Any:
         """The exchange's result. A checkpointed block gets it from memory, since ranks replay at different times."""
@@ -58,20 +67,22 @@ class Tape:
 
 
 # Not thread-local: on an accelerator, backward may run on another thread.
-_tapes: list[Tape] = []
+_tapes: list[ForwardPass] = []
 
 
 def is_replaying() -> bool:
     return _autograd.is_bw
 
 
-def current_tape() -> Tape:
-    return _tapes[-1] if _tapes else Tape()
+def current_pass() -> ForwardPass:
+    return _tapes[-1] if _tapes else ForwardPass()
 
 
 @contextmanager
-def recording() -> Iterator[Tape]:
-    _tapes.append(tape := Tape())
+def new_pass(**changes: Any) -> Iterator[ForwardPass]:
+    outer = current_pass()
+    inherited = {"mode": outer.mode, "samples": outer.samples, "relay": outer.relay}
+    _tapes.append(tape := ForwardPass(**inherited | changes))
     try:
         yield tape
     finally:
@@ -92,7 +103,7 @@ class Backward:
     def __init__(self, terms: Iterable[Tensor], accumulators: Sequence[Any] = (), strictly: bool = False) -> None:
         """With `strictly`, no function written in Python is trusted to show all of its gradients."""
         self._is_strict = strictly
-        summands = [] if now.is_placeholder else [term for term in terms if term.requires_grad]
+        summands = [] if current_pass().is_placeholder else [term for term in terms if term.requires_grad]
         self.loss = sum(summands[1:], summands[0]) if summands else None
         self.keeps_order = True
         """Whether gradients may be sent as they get ready, with one order of collectives on every rank."""

@@ -8,8 +8,7 @@ from torch.backends import cudnn
 
 from safedist._compat import batch_norm_backward, batch_norm_moments, lerp_all
 from safedist._parallel.exchanges import sum_during_backward
-from safedist._parallel.forward_pass import Tape, current_tape
-from safedist._runtime.activity import now
+from safedist._parallel.forward_pass import ForwardPass, current_pass
 from safedist._runtime.communication import gather_stacked, raise_out_of_step, sum_short_vector, tag_of
 from safedist.errors import SafedistError
 
@@ -42,9 +41,9 @@ def global_batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    tape, channels = current_tape(), x.shape[1]
+    tape, channels = current_pass(), x.shape[1]
     dtype = torch.promote_types(x.dtype, torch.float32)
-    count = 0 if now.is_placeholder else x.numel() // channels
+    count = 0 if current_pass().is_placeholder else x.numel() // channels
     with torch.no_grad():
         message = _message(layer, x, count, dtype)
         # A replay tells the calls of one layer apart by these, and a placeholder's message has only zeros.
@@ -115,7 +114,9 @@ def _normalise(x: Tensor, moments: _Moments, weight: Tensor, bias: Tensor, eps: 
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: _Moments, eps: float, tape: Tape) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: _Moments, eps: float, tape: ForwardPass
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         ctx.moments, ctx.eps, ctx.tape = moments, eps, tape
@@ -129,17 +130,17 @@ class _Normalise(torch.autograd.Function):
 
 
 def _gradients(
-    dy: Tensor | None, x: Tensor, weight: Tensor, moments: _Moments, eps: float, tape: Tape
+    dy: Tensor | None, x: Tensor, weight: Tensor, moments: _Moments, eps: float, tape: ForwardPass
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     invstd = (moments.variance + eps).rsqrt_()
-    if dy is None or now.is_placeholder or not dy.numel():
+    if dy is None or current_pass().is_placeholder or not dy.numel():
         weight_gradient = bias_gradient = torch.zeros_like(weight)
     else:
         _, weight_gradient, bias_gradient = batch_norm_backward(
             dy, x, weight, None, None, moments.mean, invstd, True, eps, [False, True, True]
         )
     sums = sum_short_vector(torch.stack([weight_gradient, bias_gradient]), "graph")
-    if now.is_placeholder:
+    if current_pass().is_placeholder:
         return torch.zeros_like(x), None, None
     # Zeros are not None: what no rank's loss reached must keep grad=None.
     if dy is None and not sums.any():
@@ -154,7 +155,7 @@ def _gradients(
 
 
 def _differentiable_gradients(
-    dy: Tensor | None, x: Tensor, weight: Tensor, moments: _Moments, eps: float, tape: Tape
+    dy: Tensor | None, x: Tensor, weight: Tensor, moments: _Moments, eps: float, tape: ForwardPass
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same in ordinary operations, for gradient penalties."""
     others, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))

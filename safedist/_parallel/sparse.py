@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from safedist._compat import gradient_hooks_held
+from safedist._parallel.forward_pass import current_pass
 from safedist._parallel.strategy import Reducer, put_gradients, take_gradients
-from safedist._runtime.activity import now
 from safedist._runtime.communication import gather_numbers, gather_stacked, sum_in_place
 
 
@@ -29,7 +29,7 @@ class SparseReducer(Reducer):
         self._dense.begin()
 
     def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
-        kept = take_gradients(self._sparse) if now.is_placeholder else None
+        kept = take_gradients(self._sparse) if current_pass().is_placeholder else None
         with gradient_hooks_held(self._sparse):
             self._dense.backward(terms, is_last=is_last, retain_graph=retain_graph)
         if kept:

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from safedist._compat import Inventory, forwards_replaced
+from safedist._parallel.forward_pass import current_pass
 from safedist._parallel.normalisation import Layer, global_batch_norm
 from safedist._runtime import world
-from safedist._runtime.activity import now
 
 
 class GlobalBatchNorm:
@@ -44,7 +44,7 @@ def _forward(module: Any, forward: Callable[..., Any], layer: Layer, *args: Any,
 
 @torch.compiler.disable
 def _intercepted(forward: Callable[..., Any], layer: Layer, args: Any, kwargs: Any) -> Any:
-    if now.mode == "evaluation" or world.size() == 1:
+    if current_pass().mode == "evaluation" or world.size() == 1:
         return forward(*args, **kwargs)
     # The module's own forward runs, so a subclass keeps its activation, its reshaping and its momentum rule.
     with _Interception(layer):

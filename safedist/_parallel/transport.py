@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from safedist._compat import unseen_by_modes, users_of_storage
-from safedist._runtime.activity import now
+from safedist._parallel.forward_pass import current_pass
 from safedist._runtime.communication import exchange_shares
 from safedist._runtime.shared_memory import LEAST_BYTES, shared_memory
 from safedist._runtime.tuning import trim_heap_at_new_peak
@@ -23,7 +23,7 @@ class Transport:
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A CPU has no caching allocator. But a rehearsal would take a write to an old buffer for one of the loss."""
-        if device.type != "cpu" or now.mode == "rehearsal":
+        if device.type != "cpu" or current_pass().mode == "rehearsal":
             return torch.empty(*size, dtype=dtype, device=device)
         for index, (buffer, users) in enumerate(self._buffers):
             if (buffer.shape, buffer.dtype, users_of_storage(buffer)) == (tuple(size), dtype, users):

@@ -13,7 +13,7 @@ from torch import Tensor
 from safedist._reporting.pictures import as_batch, to_png
 from safedist._reporting.reporter import Reporter
 from safedist._runtime import world
-from safedist._runtime.activity import now, phase
+from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects, on_rank
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
@@ -66,24 +66,24 @@ class Journal:
             if reporter:
                 reporter.close()
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: Any, step: int, samples: int) -> None:
         if not isinstance(name, str) or name in ("step", "epoch"):
             raise SafedistError(f"log cannot use the name {name!r}. Give a text other than 'step' and 'epoch'.")
         value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
         if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
-            self._log_picture(name, value)
+            self._log_picture(name, value, step)
             return
         entry = self._users.get(name)
-        if entry is None or entry.step != now.step:
-            entry = self._users[name] = _Entry(now.step)
-        weight = now.samples or _NEXT_TO_NOTHING
+        if entry is None or entry.step != step:
+            entry = self._users[name] = _Entry(step)
+        weight = samples or _NEXT_TO_NOTHING
         # A tensor stays on its device until the line is written.
         entry.total = entry.total + weight * (
             value.detach().double().reshape(()) if isinstance(value, Tensor) else float(value)
         )
         entry.weight += weight
 
-    def _log_picture(self, name: str, value: Any) -> None:
+    def _log_picture(self, name: str, value: Any, step: int) -> None:
         batch = as_batch(value)
         if batch is None:
             shape = f" of shape {list(value.shape)}" if isinstance(value, Tensor | np.ndarray) else ""
@@ -93,8 +93,8 @@ class Journal:
                 "channels."
             )
         # The first of a step shows the first samples, however the batch is split.
-        if len(batch) and (name not in self._pictures or self._pictures[name].step != now.step):
-            self._pictures[name] = _Picture(now.step, batch)
+        if len(batch) and (name not in self._pictures or self._pictures[name].step != step):
+            self._pictures[name] = _Picture(step, batch)
 
     def mark(self) -> _Mark:
         return _Mark({name: replace(entry) for name, entry in self._users.items()}, dict(self._pictures))
@@ -105,7 +105,7 @@ class Journal:
         self._pictures = dict(mark.pictures)
 
     def note_update(
-        self, optimizer: str | None, losses: Mapping[str, float], norm: Tensor | None, skipped: bool
+        self, step: int, optimizer: str | None, losses: Mapping[str, float], norm: Tensor | None, skipped: bool
     ) -> None:
         suffix = f"/{optimizer}" if optimizer else ""
         if losses:
@@ -117,7 +117,7 @@ class Journal:
         if norm is not None:
             self._latest[f"grad_norm{suffix}"] = norm
         if skipped and not self._skipped:
-            self.say(f"step {now.step + 1}: skipped the update, because the loss or its gradient is non-finite")
+            self.say(f"step {step + 1}: skipped the update, because the loss or its gradient is non-finite")
         self._skipped += skipped
 
     def note_step(self, step: int, epoch: int, samples: int, seconds_waited: float) -> None:

@@ -12,12 +12,12 @@ from safedist._checks.drift import DriftWatch
 from safedist._reporting.journal import Journal
 from safedist._run.setup import planned_steps
 from safedist._run.state import RunState
+from safedist._run.stepper import Stepper, Watcher
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import any_rank, barrier
 from safedist._runtime.memory import describe_holdings
 from safedist._runtime.notices import warn
 from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
-from safedist._step.stepper import Stepper, Watcher
 
 
 class Loop:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from safedist._checkpoint.folder import new_run_folder
@@ -34,6 +35,7 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
     if not isinstance(config, TrainerConfig):
         raise SafedistError(f"config is a {type(config).__name__}. Give a TrainerConfig(max_epochs=...).")
     device = world.choose_device(config.device)
+    config = replace(config, precision=_best_precision(device)) if config.precision == "auto" else config
     now.step = 0
     with phase("building the trainer"):
         world.join(device, config.timeout_seconds)
@@ -54,9 +56,18 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
         optimizers.require_equal_settings()
     state = RunState(config, device, model, strategy, optimizers, feed, trainer)
-    if config.compile:
+    if config.compile is True:
         model.compile()
     return state
+
+
+def _best_precision(device: torch.device) -> Any:
+    if device.type == "cpu":
+        return "fp32"
+    # A GPU before Ampere only emulates bf16, and is slower in it than in fp32.
+    options = {"including_emulation": False} if device.type == "cuda" else {}
+    has_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda: False)(**options)
+    return "bf16" if has_bf16 else "fp16"
 
 
 def _strategy_for(shard: str) -> type[Strategy]:

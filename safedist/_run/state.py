@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,28 +15,14 @@ from safedist._run.average import MovingAverage
 from safedist._run.model_changes import ModelChanges
 from safedist._run.progress import Progress
 from safedist._run.tracked import Tracked
-from safedist._runtime.memory import explaining_lack_of_memory, weights_fill_memory
+from safedist._runtime.memory import explaining_lack_of_memory
 from safedist._runtime.randomness import RunStreams
+from safedist._step.micro_batch_size import MicroBatchSize
 from safedist._step.optimizer_state import OptimizerState
 from safedist._step.optimizers import Optimizers
-from safedist._step.plan import Histories
+from safedist._step.plan import Plans
+from safedist._step.program import OwnState, Program, Stateful
 from safedist.config import TrainerConfig
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
-
-
-class OwnState(NamedTuple):
-    trainer: Any
-
-    def state_dict(self) -> Any:
-        return self.trainer.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        self.trainer.load_state_dict(state)
 
 
 class Buffers(NamedTuple):
@@ -53,28 +39,6 @@ class Buffers(NamedTuple):
             self.model.get_buffer(name).detach().copy_(value)
 
 
-class PieceSize:
-    """The most samples that go through the loss at once."""
-
-    def __init__(self, setting: int | str | None) -> None:
-        self.samples = setting if isinstance(setting, int) else None
-        self._is_automatic, self._news = setting == "auto", ""
-
-    def shrink(self, samples: int, cause: str) -> None:
-        self.samples, self._news = samples, self._news or cause
-
-    def take_news(self) -> str:
-        news, self._news = self._news, ""
-        return news
-
-    def state_dict(self) -> int | None:
-        return self.samples if self._is_automatic else None
-
-    def load_state_dict(self, state: int | None) -> None:
-        if self._is_automatic:
-            self.samples = state
-
-
 @dataclass
 class RunState:
     config: TrainerConfig
@@ -85,15 +49,16 @@ class RunState:
     feed: Feed
     trainer: Any
     progress: Progress = field(default_factory=Progress)
-    histories: Histories = field(default_factory=Histories)
-    side_effects: dict[str | None, Any] = field(default_factory=dict)
-    """By optimizer, what rehearsals have seen its loss change."""
+    plans: Plans = field(default_factory=Plans)
     first_identity: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.own = OwnState(self.trainer)
         self.changes, self.streams = ModelChanges(self.model), RunStreams(self.config.seed, self.device)
-        self.tracked, self.piece_size = Tracked(self.device), PieceSize(self.config.micro_batch_size)
+        self.tracked, self.micro_batch_size = Tracked(self.device), MicroBatchSize(self.config.micro_batch_size)
+        self.program = Program(
+            self.config, self.device, self.model, self.strategy, self.optimizers, self.trainer, self.tracked.objects
+        )
         self.average = None if self.config.ema_decay is None else MovingAverage(self.model, self.config.ema_decay)
         self.optimizer_state = OptimizerState(self.optimizers, self.model, self.config.resume_settings)
 
@@ -103,35 +68,24 @@ class RunState:
             "changes": self.changes,
             "buffers": Buffers(self.model),
             "progress": self.progress,
-            "histories": self.histories,
+            "histories": self.plans,
             "optimizers": self.optimizer_state,
             **({"ema": self.average} if self.average else {}),
             "tracked": self.tracked,
             "own": self.own,
-            "pieces": self.piece_size,
+            "pieces": self.micro_batch_size,
             "data": self.feed,
             "random": self.streams,
         }
-
-    @property
-    def modules(self) -> dict[str, nn.Module]:
-        """The model under the empty name, and the tracked modules under theirs."""
-        return {"": self.model, **self.tracked.modules}
-
-    def named_modules(self) -> list[tuple[str, nn.Module]]:
-        return [pair for name, module in self.modules.items() for pair in module.named_modules(prefix=name)]
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Every rank enters this before it uses the model."""
         with (
-            explaining_lack_of_memory(self.config, self.is_mostly_weights),
+            explaining_lack_of_memory(self.config, self.program.is_mostly_weights),
             self.strategy.running(self.optimizers.by_name, self.average.model if self.average else None),
         ):
             yield
-
-    def is_mostly_weights(self) -> bool:
-        return weights_fill_memory(self.model, self.optimizers.by_name.values(), self.device)
 
     def overrides(self, method: str) -> bool:
         """Whether the user's trainer has one of its own."""

@@ -1,4 +1,4 @@
-"""What this rank is doing, for the code that depends on it and for reports on a rank that is stuck or failing."""
+"""What this rank is doing, for reports on a rank that is stuck or failing."""
 
 import sysconfig
 import traceback
@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 _PACKAGE = Path(__file__).parents[1]
 _PYTHONS_OWN = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
@@ -33,22 +33,14 @@ class Activity:
     rank: int = 0
     step: int = 0
     phase: str | None = None
-    mode: Literal["real", "rehearsal", "evaluation"] = "real"
-    samples: int = 1
-    """Of this rank, in the batch at hand."""
-    relay: Any = None
-    """That of the piece at hand, if batches are cut into pieces."""
+    is_compiling: bool = False
+    """All ranks compile at the same step, and one may take minutes longer than another."""
     doubts: set[str] = field(default_factory=set)
     """What has happened here that may have set the ranks' weights apart."""
     latest_work: Any = None
     awaited: Collective | None = None
     collectives_entered: dict[str, int] = field(default_factory=dict)
     """For each of safedist's own groups."""
-
-    @property
-    def is_placeholder(self) -> bool:
-        """A rank with no samples still holds one, to take part in the collectives. It must add nothing."""
-        return self.samples == 0
 
     def describe(self) -> str:
         return f"at step {self.step}, {self.phase or 'outside the trainer'}"
@@ -58,9 +50,8 @@ now = Activity()
 
 
 @contextmanager
-def phase(name: str | None, **changes: Any) -> Iterator[None]:
-    outer = {key: getattr(now, key) for key in ("phase", *changes)}
-    vars(now).update(changes, phase=name)
+def phase(name: str | None) -> Iterator[None]:
+    outer, now.phase = now.phase, name
     try:
         yield
     except BaseException as error:
@@ -68,7 +59,7 @@ def phase(name: str | None, **changes: Any) -> Iterator[None]:
         vars(error).setdefault("_safedist_activity", now.describe())
         raise
     finally:
-        vars(now).update(outer)
+        now.phase = outer
 
 
 def activity_of(error: BaseException) -> str | None:

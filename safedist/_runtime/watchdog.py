@@ -96,7 +96,7 @@ class Watchdog:
         before = time.monotonic()
         while not self._stopping.wait(_TICK):
             wait, moment = self._current_wait(), time.monotonic()
-            if wait is None or wait != self._wait:
+            if wait is None or wait != self._wait or now.is_compiling:
                 self._wait, self._waited, self._warned = wait, 0.0, False
             else:
                 # A job that was suspended as a whole has not been waiting.

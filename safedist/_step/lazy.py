@@ -6,7 +6,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from safedist._compat import BatchNorm, Inventory
-from safedist._run.state import RunState
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import copy_from_first_rank, gather_objects, require_agreement
 from safedist._step.micro_batches import pieces
@@ -17,19 +16,20 @@ from safedist._wording import listing
 from safedist.errors import SafedistError
 
 
-def initialise_lazy_modules(state: RunState, window: Window) -> None:
+def initialise_lazy_modules(window: Window) -> None:
     """By a pass of the loss, of which only their new shapes and weights stay."""
-    modules = [module for module in state.model.modules() if isinstance(module, LazyModuleMixin)]
+    program = window.program
+    modules = [module for module in program.model.modules() if isinstance(module, LazyModuleMixin)]
     if not modules:
         return
-    tensors = dict((*state.model.named_parameters(), *state.model.named_buffers()))
+    tensors = dict((*program.model.named_parameters(), *program.model.named_buffers()))
     lazy = {name: tensor for name, tensor in tensors.items() if is_lazy(tensor)}
     norms: list[Any] = [
         module for module in modules if isinstance(module, BatchNorm) and module.has_uninitialized_params()
     ]
     with phase("initialising lazy modules"):
-        with rehearsal(state, window.batches), uncompiled():
-            for piece in pieces(state, window, Reading(), with_gradients=False):
+        with rehearsal(program, window.batches), uncompiled():
+            for piece in pieces(window, Reading(), with_gradients=False):
                 with window.forward(piece, Reading()):
                     pass
             attributes = [dict(vars(module)) for module in modules]
@@ -38,7 +38,7 @@ def initialise_lazy_modules(state: RunState, window: Window) -> None:
             vars(module).update(own)
         for norm in norms:
             norm.reset_running_stats()
-        held = set(state.optimizers.tensors(window.optimizer))
+        held = set(program.optimizers.tensors(window.optimizer))
         # Those of another optimizer wait for its first update.
         left = gather_objects("the lazy modules", [name for name, tensor in lazy.items() if is_lazy(tensor)])
         if stuck := sorted(
@@ -52,5 +52,5 @@ def initialise_lazy_modules(state: RunState, window: Window) -> None:
         ready = {name: tensor for name, tensor in lazy.items() if not is_lazy(tensor)}
         shapes = {name: repr(list(tensor.shape)) for name, tensor in ready.items()}
         require_agreement("the shapes of lazy modules", shapes, "Their inputs must have one width on every rank.")
-        copy_from_first_rank(list(ready.values()), state.device)
-    window.inventory = Inventory(*state.modules.values())
+        copy_from_first_rank(list(ready.values()), program.device)
+    window.inventory = Inventory(*program.modules.values())

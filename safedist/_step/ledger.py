@@ -23,7 +23,7 @@ class Ledger(NamedTuple):
 
     requests: Requests
     has_news: bool
-    """Whether some rank met a term, or a collective, that the history lacks."""
+    """Whether some rank met a term, or a collective, that the plan lacks."""
     values: dict[TermKey, float]
     """Of the terms that some rank had."""
     counts: dict[TermKey, float]
@@ -48,7 +48,7 @@ def exchange_ledger(
 ) -> Ledger:
     """It travels beside the gradients, and returns when both have arrived."""
     device, ranks, optimizers = window.device, world.size(), state.optimizers
-    terms = state.histories[window.optimizer].terms
+    terms = state.plans[window.optimizer].terms
     digest = sum(part.digest + part.total for part in window.parts) % 2**32
     rates = optimizers.digest_of_rates(window.optimizer)
     has_news = weighting.lacks_relay or not set(weighting.totals) <= set(terms)

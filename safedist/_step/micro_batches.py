@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from safedist._data.cutting import cut_out, piece_rows
 from safedist._data.parts import Part
-from safedist._run.state import RunState
+from safedist._parallel.forward_pass import new_pass
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import AbandonedError, gather_numbers, giving_up_together
@@ -22,22 +22,22 @@ from safedist._wording import counted, listing, name_ranks
 from safedist.errors import SafedistError
 
 
-def is_cut(state: RunState, window: Window) -> bool:
+def is_cut(window: Window) -> bool:
     """Whether any rank may have several pieces. The answer is the same on all."""
-    size = state.piece_size.samples
+    size = window.micro_batch_size.samples
     return size is not None and any(part.largest > size for part in window.parts)
 
 
-def pieces(state: RunState, window: Window, reading: Reading, *, with_gradients: bool = True) -> Iterator[Part]:
+def pieces(window: Window, reading: Reading, *, with_gradients: bool = True) -> Iterator[Part]:
     """Each finds the weights and buffers that its whole part would have, and the last one's changes to them stay."""
-    if state.config.micro_batch_size is not None:
-        _refuse_batch_norm(state, window)
+    if window.program.config.micro_batch_size is not None:
+        _refuse_batch_norm(window)
     for part in window.parts:
         is_last = part is window.parts[-1]
-        if not is_cut(state, window):
+        if not is_cut(window):
             yield part._replace(ends_window=is_last)
             continue
-        own = _Pieces(state, window, part, reading)
+        own = _Pieces(window, part, reading)
         relays = own.relays(with_gradients)
         for index, relay in enumerate(relays):
             if index:
@@ -45,33 +45,33 @@ def pieces(state: RunState, window: Window, reading: Reading, *, with_gradients:
             yield own.piece(index, relay)._replace(ends_window=is_last and index + 1 == len(relays))
 
 
-def learn_side_effects(state: RunState, window: Window) -> None:
+def learn_side_effects(window: Window) -> None:
     """From one piece. Without them, the passes of gradient caching could not all start alike."""
-    if is_cut(state, window):
-        _refuse_batch_norm(state, window)
-        piece = _Pieces(state, window, window.parts[0], Reading()).piece(0, Alone(place=(0, 1)))
-        with rehearsing(state, window, piece.batch), piece.relay.excusing_errors(), window.forward(piece, Reading()):
+    if is_cut(window):
+        _refuse_batch_norm(window)
+        piece = _Pieces(window, window.parts[0], Reading()).piece(0, Alone(place=(0, 1)))
+        with rehearsing(window, piece.batch), piece.relay.excusing_errors(), window.forward(piece, Reading()):
             pass
 
 
 class _Pieces:
-    def __init__(self, state: RunState, window: Window, part: Part, reading: Reading) -> None:
-        self._state, self._window, self._part, self._reading = state, window, part, reading
-        self._rows = piece_rows(part.samples, state.piece_size.samples)
-        self.start = Snapshot(state, window)
+    def __init__(self, window: Window, part: Part, reading: Reading) -> None:
+        self._window, self._part, self._reading = window, part, reading
+        self._rows = piece_rows(part.samples, window.micro_batch_size.samples)
+        self.start = Snapshot(window)
 
     def piece(self, index: int, relay: Alone) -> Part:
         """Cut anew for each pass, since a loss may take things out of its batch."""
-        has_fields_only = self._state.feed.has_fields_only
+        has_fields_only = self._window.has_fields_only
         piece = cut_out(self._part, self._rows[index], has_fields_only) if len(self._rows) > 1 else self._part
         return piece._replace(relay=relay)
 
     def relays(self, with_gradients: bool) -> list[Alone]:
-        history, relays = self._state.histories.get(self._window.optimizer), None
-        if history is None or history.mixes_samples:
-            scale = history.fp16_scale if history and self._window.precision == "fp16" else 1.0
+        plan, relays = self._window.plan, None
+        if plan.mixes_samples:
+            scale = self._window.loss_scale()
             sizes = [rows.stop - rows.start for rows in self._rows]
-            with phase("caching gradients", mode="rehearsal"):
+            with phase("caching gradients"), new_pass(mode="rehearsal"):
                 relays = relays_for(sizes, self._part.total, self._trial, scale, with_gradients, self._window.device)
             self.start.restore()
         return relays or [Alone() for _ in self._rows]
@@ -83,10 +83,10 @@ class _Pieces:
             yield terms
 
 
-def _refuse_batch_norm(state: RunState, window: Window) -> None:
+def _refuse_batch_norm(window: Window) -> None:
     norms = {module for module in window.inventory.batch_norms if module.training or module.running_mean is None}
-    if norms and state.config.batch_norm == "sync":
-        names = [name or "the model" for name, module in state.named_modules() if module in norms]
+    if norms and window.program.config.batch_norm == "sync":
+        names = [name or "the model" for name, module in window.program.named_modules() if module in norms]
         raise SafedistError(
             f"micro_batch_size cannot be exact with batch norm in training mode, as in {listing(names, most=6)}: each "
             "piece would have statistics of its own.\nUse recompute in its place, freeze those layers with .eval(), "
@@ -100,10 +100,10 @@ class Attempt:
 
 
 @contextmanager
-def fitting_in_memory(state: RunState, window: Window) -> Iterator[Attempt]:
+def fitting_in_memory(window: Window) -> Iterator[Attempt]:
     """Under "auto", a rank that runs out of memory in here makes all leave, with a smaller size of piece."""
     attempt, problem, is_out, is_heavy = Attempt(), None, False, False
-    if state.config.micro_batch_size != "auto":
+    if window.program.config.micro_batch_size != "auto":
         yield attempt
         return
     try:
@@ -114,8 +114,8 @@ def fitting_in_memory(state: RunState, window: Window) -> Iterator[Attempt]:
         pass
     except Exception as error:
         is_out = is_out_of_memory(error)
-        problem, is_heavy = None if is_out else error, is_out and state.is_mostly_weights()
-    size = state.piece_size.samples
+        problem, is_heavy = None if is_out else error, is_out and window.program.is_mostly_weights()
+    size = window.micro_batch_size.samples
     own = max(rows.stop - rows.start for part in window.parts for rows in piece_rows(part.samples, size))
     facts = gather_numbers("running out of memory", is_out, bool(problem), own, is_heavy)
     are_out, have_failed, sizes, are_heavy = zip(*facts, strict=True)
@@ -125,19 +125,19 @@ def fitting_in_memory(state: RunState, window: Window) -> Iterator[Attempt]:
     who, smallest = name_ranks(ranks) if world.size() > 1 else "the process", min(sizes[rank] for rank in ranks)
     if smallest <= 1:
         raise SafedistError(
-            f"{who} ran out of memory at step {now.step} with a single sample, so no micro_batch_size fits.\n"
+            f"{who} ran out of memory at step {window.step} with a single sample, so no micro_batch_size fits.\n"
             "Use recompute, precision='bf16', or smaller inputs. The last checkpoint is sound."
-            + f"\n{advice_on_sharding(state.config)}"
+            + f"\n{advice_on_sharding(window.program.config)}"
             * any(are_heavy)
         )
     # The traceback's frames hold the failed pass's activations.
     gc.collect()
-    state.piece_size.shrink((smallest + 1) // 2, f"{who} ran out of memory at step {now.step}")
+    window.micro_batch_size.shrink((smallest + 1) // 2, f"{who} ran out of memory at step {window.step}")
     attempt.has_failed = True
 
 
-def announce_piece_size(state: RunState) -> None:
+def announce_micro_batch_size(window: Window) -> None:
     """Once an update has fitted, however many tries it took."""
-    if cause := state.piece_size.take_news():
-        size = counted(state.piece_size.samples or 0, "sample")
+    if cause := window.micro_batch_size.take_news():
+        size = counted(window.micro_batch_size.samples or 0, "sample")
         warn(f"{cause}. Each rank now goes through its part in pieces of at most {size}, with the same result.")

@@ -12,7 +12,7 @@ _UPDATES_BEFORE_GROWTH = 2000
 
 
 @dataclass
-class History:
+class Plan:
     """Of the updates of one optimizer, or of all together."""
 
     terms: list[TermKey] = field(default_factory=list)
@@ -61,11 +61,11 @@ class History:
             self.updates_at_this_scale = 0
 
 
-class Histories(dict[str | None, History]):
+class Plans(dict[str | None, Plan]):
     def state_dict(self) -> list[Any]:
         return [(name, vars(own) | {"terms": [list(key) for key in own.terms]}) for name, own in self.items()]
 
     def load_state_dict(self, state: list[Any]) -> None:
         self.clear()
         for name, own in state:
-            self[name] = History(**own | {"terms": [TermKey(*key) for key in own["terms"]]})
+            self[name] = Plan(**own | {"terms": [TermKey(*key) for key in own["terms"]]})

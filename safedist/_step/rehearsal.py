@@ -30,41 +30,42 @@ from safedist._compat import (
     tree_map_only,
     written_by,
 )
+from safedist._parallel.forward_pass import new_pass
 from safedist._parallel.strategy import put_gradients, take_gradients
-from safedist._run.state import RunState, Stateful
-from safedist._runtime.activity import now, phase
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.holdings import Holdings, is_own_code, reachable, set_state, state_of
 from safedist._runtime.randomness import capture_streams, restore_streams, streams_preserved
 from safedist._step.iterators import Bookmarks, iterators_rewound
+from safedist._step.program import OwnState, Program, Stateful
 from safedist._step.window import Window
 
 _LONGEST_CONTAINER = 100_000
 
 
 @contextmanager
-def rehearsal(state: RunState, batches: list[Any], loss_fn: Any = None) -> Iterator["Traces"]:
-    with iterators_rewound(state.trainer), streams_preserved(state.device):
-        program, writes = _everything(state, batches, loss_fn), _Writes()
-        leaves = [tensor for tensor in program.tensors if tensor.is_leaf]
-        gradients, traces = take_gradients(leaves), Traces(program, writes)
-        writes.expect_unseen(program.inputs)
+def rehearsal(program: Program, batches: list[Any], loss_fn: Any = None) -> Iterator["Traces"]:
+    with iterators_rewound(program.trainer), streams_preserved(program.device):
+        objects, writes = _everything(program, batches, loss_fn), _Writes()
+        leaves = [tensor for tensor in objects.tensors if tensor.is_leaf]
+        gradients, traces = take_gradients(leaves), Traces(objects, writes)
+        writes.expect_unseen(objects.inputs)
         try:
-            with phase(now.phase, mode="rehearsal"), gradient_hooks_held(leaves), writes:
+            with new_pass(mode="rehearsal"), gradient_hooks_held(leaves), writes:
                 yield traces
         finally:
-            traces.undo(state)
+            traces.undo(program)
             put_gradients(leaves, gradients)
 
 
 @contextmanager
-def rehearsing(state: RunState, window: Window, *more_batches: Any) -> Iterator[None]:
+def rehearsing(window: Window, *more_batches: Any) -> Iterator[None]:
     """A rehearsal of the window's loss, from which the snapshots of its real passes learn what to hold."""
-    with rehearsal(state, [*window.batches, *more_batches], window.loss_fn) as traces:
+    program = window.program
+    with rehearsal(program, [*window.batches, *more_batches], window.loss_fn) as traces:
         yield
     if traces.side_effects:
-        state.strategy.refuse_lost_writes(traces.side_effects.written)
-        state.side_effects[window.optimizer] = traces.side_effects
+        program.strategy.refuse_lost_writes(traces.side_effects.written)
+        program.side_effects[window.optimizer] = traces.side_effects
 
 
 class SideEffects(NamedTuple):
@@ -79,16 +80,16 @@ class SideEffects(NamedTuple):
 class Traces:
     """What a rehearsal has done so far."""
 
-    def __init__(self, program: "_Program", writes: "_Writes") -> None:
-        self._program, self._writes = program, writes
+    def __init__(self, objects: "_Objects", writes: "_Writes") -> None:
+        self._objects, self._writes = objects, writes
         self.side_effects: SideEffects | None = None
 
-    def undo(self, state: RunState) -> None:
-        written, (holders, parts) = self._writes.undo(), self._program.restore()
-        buffers = {storage_number(buffer) for _, _, buffer in Inventory(*state.modules.values()).buffers}
+    def undo(self, program: Program) -> None:
+        written, (holders, parts) = self._writes.undo(), self._objects.restore()
+        buffers = {storage_number(buffer) for _, _, buffer in Inventory(*program.modules.values()).buffers}
         written = [tensor for tensor in written if storage_number(tensor) not in buffers]
         if written or holders or parts:
-            inputs, batch = set(map(storage_number, self._program.inputs)), set(map(id, self._program.batches))
+            inputs, batch = set(map(storage_number, self._objects.inputs)), set(map(id, self._objects.batches))
             written = [tensor for tensor in written if storage_number(tensor) not in inputs]
             self.side_effects = SideEffects([holder for holder in holders if id(holder) not in batch], written, parts)
 
@@ -103,11 +104,11 @@ class Traces:
 
     def has_drawn_unseen(self) -> bool:
         """From a generator of the program's own that is not torch's."""
-        return self._program.holdings.has_drawn(but=torch.Generator)
+        return self._objects.holdings.has_drawn(but=torch.Generator)
 
     def changed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those that are new, or have been written to."""
-        untouched = {storage_number(view) for view, _ in self._program.views} - self._writes.storages()
+        untouched = {storage_number(view) for view, _ in self._objects.views} - self._writes.storages()
         return {name: tensor for name, tensor in tensors.items() if storage_number(tensor) not in untouched}
 
 
@@ -121,17 +122,18 @@ def uncompiled() -> Iterator[None]:
 class Snapshot:
     """Taken before a real pass."""
 
-    def __init__(self, state: RunState, window: Window) -> None:
-        self._device, self._slots = state.device, window.inventory.buffers
-        self._streams, self._bookmarks = capture_streams(state.device), Bookmarks(state.trainer)
+    def __init__(self, window: Window) -> None:
+        program = window.program
+        self._device, self._slots = program.device, window.inventory.buffers
+        self._streams, self._bookmarks = capture_streams(program.device), Bookmarks(program.trainer)
         own = {id(buffer_table(module)) for module in window.inventory.batch_norms}
         self._statistics = _Copies(buffer for owner, _, buffer in self._slots if id(owner) in own)
         self._buffers = _Copies(buffer for owner, _, buffer in self._slots if id(owner) not in own)
-        self._written, self._inputs, self._program = _Copies([]), _Copies([]), None
-        if effects := state.side_effects.get(window.optimizer):
-            holders = reachable(effects.holders, lambda _: False, but=_loaders(state))
-            self._program = _Program(window.batches, holders, effects.parts)
-            self._written, self._inputs = _Copies(effects.written), _Copies(self._program.inputs)
+        self._written, self._inputs, self._objects = _Copies([]), _Copies([]), None
+        if effects := program.side_effects.get(window.optimizer):
+            holders = reachable(effects.holders, lambda _: False, but=_loaders(program))
+            self._objects = _Objects(window.batches, holders, effects.parts)
+            self._written, self._inputs = _Copies(effects.written), _Copies(self._objects.inputs)
 
     def restore_buffers(self) -> None:
         for owner, name, buffer in self._slots:
@@ -142,8 +144,8 @@ class Snapshot:
     def restore_for_next_piece(self) -> None:
         """Weights, buffers and iterators, but not the statistics of local batch norm, which count every piece."""
         self._bookmarks.rewind()
-        if self._program:
-            self._program.restore_views()
+        if self._objects:
+            self._objects.restore_views()
         for owner, name, buffer in self._slots:
             owner[name] = buffer
         self._written.restore()
@@ -151,8 +153,8 @@ class Snapshot:
 
     def restore(self) -> None:
         self._bookmarks.rewind()
-        if self._program:
-            self._program.restore()
+        if self._objects:
+            self._objects.restore()
         for copies in (self._inputs, self._written):
             copies.restore()
         self.restore_buffers()
@@ -191,7 +193,7 @@ class _Copies:
             copy_all([tensor.data for tensor in originals], copies)
 
 
-class _Program:
+class _Objects:
     """Some batches and other objects: what they hold, and which memory their tensors point to."""
 
     def __init__(self, batches: list[Any], others: Iterable[Any], parts: list[Stateful]) -> None:
@@ -221,19 +223,19 @@ class _Program:
         return changed
 
 
-def _everything(state: RunState, batches: list[Any], loss_fn: Any) -> _Program:
+def _everything(program: Program, batches: list[Any], loss_fn: Any) -> _Objects:
     """All that a loss can reach."""
-    tracked = state.tracked.objects
-    roots = [state.model, state.trainer, loss_fn, *state.optimizers.by_name.values(), *tracked.values()]
+    tracked = program.tracked
+    roots = [program.model, program.trainer, loss_fn, *program.optimizers.by_name.values(), *tracked.values()]
     ids = set(map(id, tracked.values()))
-    others = reachable(roots, lambda value: id(value) in ids or _is_state(value), but=_loaders(state))
-    parts = [state.own, *(own for name, own in tracked.items() if name not in state.tracked.modules)]
-    return _Program(batches, others, parts)
+    others = reachable(roots, lambda value: id(value) in ids or _is_state(value), but=_loaders(program))
+    parts = [OwnState(program.trainer), *(own for name, own in tracked.items() if name not in program.modules)]
+    return _Objects(batches, others, parts)
 
 
-def _loaders(state: RunState) -> list[Any]:
+def _loaders(program: Program) -> list[Any]:
     # A list of ready-made batches would take long to go through.
-    return [state.trainer.train_loader, state.trainer.val_loader]
+    return [program.trainer.train_loader, program.trainer.val_loader]
 
 
 def _copy_but_tensors(state: Any) -> Any:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from safedist._compat import likelihood_behind
-from safedist._parallel.forward_pass import current_tape
-from safedist._runtime.activity import now
+from safedist._parallel.forward_pass import current_pass
 from safedist.collectives import Mean
 from safedist.errors import SafedistError
 
@@ -84,13 +83,13 @@ def _read(name: str, value: Any, device: torch.device, reading: Reading) -> tupl
         return "mean", Term(_number(name, value.total, device), _number(name, value.count, device))
     scalar = _number(name, value, device)
     # After all_gather or all_sum, the term may already cover the whole batch.
-    is_readable = isinstance(value, Tensor) and name not in reading.opaque and not current_tape().mixes_samples
+    is_readable = isinstance(value, Tensor) and name not in reading.opaque and not current_pass().mixes_samples
     likelihood = likelihood_behind(value) if is_readable else None
     if likelihood is None:
         return "scalar", Term(scalar, None)
     if likelihood.is_sum:
         return "sum", Term(scalar, None)
-    is_plain = likelihood.weight is None and likelihood.target.numel() == now.samples
+    is_plain = likelihood.weight is None and likelihood.target.numel() == current_pass().samples
     if is_plain and not reading.counts_all and name not in reading.counted:
         return "labels", Term(scalar, None, _number(name, likelihood.total_weight, device))
     total, count = likelihood.total_and_count()

@@ -16,7 +16,7 @@ from safedist._runtime.communication import gather_objects, require_agreement
 from safedist._runtime.signals import Requests
 from safedist._step.gradients import Combine, CombinedGradients, Gradients
 from safedist._step.ledger import Ledger, exchange_ledger
-from safedist._step.micro_batches import announce_piece_size, fitting_in_memory, pieces
+from safedist._step.micro_batches import announce_micro_batch_size, fitting_in_memory, pieces
 from safedist._step.optimizers import refuse_foreign_tensors
 from safedist._step.rehearsal import Snapshot, uncompiled
 from safedist._step.terms import TermKey, Terms
@@ -74,21 +74,21 @@ class Updater:
 
     def _differentiate(self, window: Window, reducer: Reducer, combine: Combine | None) -> _Sum:
         """For each piece: forward, weigh and backward. Then the sum over the ranks. Again, if that taught something."""
-        state, history = self._state, self._state.histories[window.optimizer]
-        snapshot, logged = Snapshot(state, window), self._journal.mark()
+        state, plan = self._state, self._state.plans[window.optimizer]
+        snapshot, logged = Snapshot(window), self._journal.mark()
         # A pass that may be given up must not have sent anything.
         may_overlap = state.config.micro_batch_size != "auto"
         while True:
             shared = reducer, state.config.seed, window.device
-            gradients = CombinedGradients(*shared, history.groups, combine) if combine else Gradients(*shared)
-            with fitting_in_memory(state, window) as attempt, uncompiled() if combine else nullcontext():
-                weighting = Weighting(state, window)
-                for piece in pieces(state, window, history.reading):
-                    with window.forward(piece, history.reading) as terms:
+            gradients = CombinedGradients(*shared, plan.groups, combine) if combine else Gradients(*shared)
+            with fitting_in_memory(window) as attempt, uncompiled() if combine else nullcontext():
+                weighting = Weighting(window)
+                for piece in pieces(window, plan.reading):
+                    with window.forward(piece, plan.reading) as terms:
                         gradients.backward(weighting.weigh(piece, terms), is_last=piece.ends_window and may_overlap)
                     del terms
             if not attempt.has_failed and (ledger := self._sum(window, weighting, gradients)):
-                announce_piece_size(state)
+                announce_micro_batch_size(window)
                 return _Sum(gradients, weighting, ledger, snapshot)
             terms = Terms()  # It holds the graph of the failed pass.
             snapshot.restore()
@@ -104,42 +104,42 @@ class Updater:
         snapshot: Snapshot,
     ) -> Update:
         """Unscales and clips the gradients, or drops them."""
-        history, skipped = self._state.histories[window.optimizer], Update(ledger, [*weighting.totals], applied=False)
+        plan, skipped = self._state.plans[window.optimizer], Update(ledger, [*weighting.totals], applied=False)
         if not ledger.values:
             take_gradients(reducer.parameters)
             return skipped
         is_finite = gradients.are_finite(ledger.gradient_sum)
         if window.precision == "fp16":
-            history.adapt_scale(overflowed=not is_finite)
+            plan.adapt_scale(overflowed=not is_finite)
         # A hook may mend a NaN, but not an overflow.
         if is_finite or window.precision != "fp16":
             is_finite = gradients.finish(
                 weighting.correction(ledger.counts), [*ledger.values], ledger.unused, is_finite
             )
         if not is_finite or not math.isfinite(sum(ledger.values.values())):
-            history.skipped_in_a_row += 1
+            plan.skipped_in_a_row += 1
             snapshot.restore_buffers()
             take_gradients(reducer.parameters)
             return skipped
-        history.skipped_in_a_row = 0
+        plan.skipped_in_a_row = 0
         return skipped._replace(applied=True, gradient_norm=self._state.strategy.clip(reducer.parameters))
 
     def _sum(self, window: Window, weighting: Weighting, gradients: Gradients) -> Ledger | None:
         """None if the ranks have learnt that the terms had the wrong weights."""
-        history = self._state.histories[window.optimizer]
+        plan = self._state.plans[window.optimizer]
         exchange = partial(exchange_ledger, self._state, window, weighting, gradients, self._requests)
         with phase("summing gradients"):
             gradients.start_sum()
             ledger, is_right = exchange(), True
             if ledger.has_news:
-                means, news = history.means, gather_objects("new terms", ([*weighting.totals], weighting.lacks_relay))
-                history.take_terms({key for keys, _ in news for key in keys})
+                means, news = plan.means, gather_objects("new terms", ([*weighting.totals], weighting.lacks_relay))
+                plan.take_terms({key for keys, _ in news for key in keys})
                 lacks_relay = any(lacks for _, lacks in news)
-                history.mixes_samples |= lacks_relay
+                plan.mixes_samples |= lacks_relay
                 # A new scalar had its right weight, and only lacked a slot in the ledger.
-                is_right = history.means == means and gradients.can_take(history.groups)
+                is_right = plan.means == means and gradients.can_take(plan.groups)
                 ledger, is_right = exchange(), is_right and not (weighting.is_provisional or lacks_relay)
-        history.count_labels(miscounted := ledger.with_ignored_labels(window.samples))
+        plan.count_labels(miscounted := ledger.with_ignored_labels(window.samples))
         return ledger if is_right and not miscounted else None
 
     def _reducer_for(self, window: Window) -> Reducer:
@@ -147,7 +147,7 @@ class Updater:
         state, name = self._state, window.optimizer
         held = state.optimizers.tensors(name)
         take_gradients(held)
-        trained, has_idle = [p for p in held if p.requires_grad], state.histories[name].has_idle_parameters
+        trained, has_idle = [p for p in held if p.requires_grad], state.plans[name].has_idle_parameters
         built_for = [(id(p), p.dtype) for p in trained], list(map(id, window.inventory.parameters)), has_idle
         if name not in self._reducers or self._reducers[name][0] != built_for:
             refuse_foreign_tensors(state.optimizers, state.model)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from safedist._data.parts import Part
-from safedist._run.state import RunState
 from safedist._runtime.communication import sum_in_place
 from safedist._step.gradient_cache import Alone
 from safedist._step.micro_batches import is_cut, pieces
@@ -22,20 +21,20 @@ class Weighting:
     divisor will do, and the gradients are corrected afterwards. Otherwise a pass over the window counts first.
     """
 
-    def __init__(self, state: RunState, window: Window) -> None:
-        history = self._history = state.histories[window.optimizer]
-        self._window, self._means = window, history.means
-        self._scale = history.fp16_scale if window.precision == "fp16" else 1.0
+    def __init__(self, window: Window) -> None:
+        plan = self._plan = window.plan
+        self._window, self._means = window, plan.means
+        self._scale = window.loss_scale()
         self.totals: dict[TermKey, list[Tensor]] = defaultdict(list)
         self.counts: dict[TermKey, list[Tensor]] = defaultdict(list)
         self.lacks_relay = False
         """Whether a piece has called all_gather or all_sum, and got only its own rows."""
-        self._is_single = len(window.parts) == 1 and not is_cut(state, window)
-        self.is_provisional = bool(self._means) and not self._is_single and len(history.terms) == 1
-        self._factors: dict[TermKey, Tensor | float] = dict.fromkeys(self._means, 1 / history.expected_count)
+        self._is_single = len(window.parts) == 1 and not is_cut(window)
+        self.is_provisional = bool(self._means) and not self._is_single and len(plan.terms) == 1
+        self._factors: dict[TermKey, Tensor | float] = dict.fromkeys(self._means, 1 / plan.expected_count)
         if self._means and not self._is_single and not self.is_provisional:
-            with rehearsing(state, window):
-                counts = [self._count(piece) for piece in pieces(state, window, history.reading, with_gradients=False)]
+            with rehearsing(window):
+                counts = [self._count(piece) for piece in pieces(window, plan.reading, with_gradients=False)]
             self._share_counts(torch.stack(counts).sum(0))
 
     def weigh(self, part: Part, terms: Terms) -> dict[TermKey, Tensor]:
@@ -63,13 +62,13 @@ class Weighting:
         """What the summed gradients must still be multiplied by."""
         if not self.is_provisional:
             return 1 / self._scale
-        expected, count = self._history.expected_count, counts[self._means[0]]
-        self._history.expected_count = count or expected
+        expected, count = self._plan.expected_count, counts[self._means[0]]
+        self._plan.expected_count = count or expected
         return 1 / self._scale * (expected / count if count else 0.0)
 
     def _count(self, part: Part) -> Tensor:
         # Gradients stay on, since the loss may take some itself.
-        with self._window.forward(part, self._history.reading) as terms:
+        with self._window.forward(part, self._plan.reading) as terms:
             return self._counts_in(part, terms)
 
     def _counts_in(self, part: Part, terms: Terms) -> Tensor:

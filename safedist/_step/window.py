@@ -9,9 +9,12 @@ import torch
 
 from safedist._compat import Inventory
 from safedist._data.parts import Part, note_size
-from safedist._parallel.forward_pass import recording
+from safedist._parallel.forward_pass import new_pass
 from safedist._parallel.strategy import Strategy
 from safedist._runtime.activity import phase
+from safedist._step.micro_batch_size import MicroBatchSize
+from safedist._step.plan import Plan
+from safedist._step.program import Program
 from safedist._step.terms import Reading, Terms, flatten_terms
 
 
@@ -23,18 +26,32 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 @dataclass
 class Window:
-    """One call of `optimize`."""
+    """One call of `optimize`, with all that its update needs."""
 
+    program: Program
     loss_fn: Callable[[Any], Any]
     parts: list[Part]
     optimizer: str | None
     """Its name, or None for all."""
     inventory: Inventory
-    strategy: Strategy
-    device: torch.device
     precision: str
+    step: int
+    micro_batch_size: MicroBatchSize
+    has_fields_only: bool
     is_custom: bool
     """Whether the call comes from a train_step of the user's."""
+    plan: Plan
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.program.strategy
+
+    @property
+    def device(self) -> torch.device:
+        return self.program.device
+
+    def loss_scale(self) -> float:
+        return self.plan.fp16_scale if self.precision == "fp16" else 1.0
 
     @property
     def batches(self) -> list[Any]:
@@ -50,8 +67,8 @@ class Window:
         self, part: Part, reading: Reading, watcher: AbstractContextManager[Any] | None = None
     ) -> Iterator[Terms]:
         """Backward belongs inside this context, since checkpointed blocks replay their collectives from its tape."""
-        with recording(), torch.enable_grad():
-            with phase("computing the loss", samples=part.samples, relay=part.relay), watcher or nullcontext():
+        with new_pass(samples=part.samples, relay=part.relay), torch.enable_grad():
+            with phase("computing the loss"), watcher or nullcontext():
                 try:
                     with self.strategy.forward(), autocast(self.device, self.precision):
                         losses = self.loss_fn(part.batch)
@@ -61,5 +78,5 @@ class Window:
                 terms = flatten_terms(losses, self.device, reading)
                 if part.relay:
                     part.relay.carry(terms)
-            with phase("in backward", samples=part.samples, relay=part.relay):
+            with phase("in backward"):
                 yield terms

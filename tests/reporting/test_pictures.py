@@ -10,10 +10,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from safedist import SafedistError, TrainerConfig
+from safedist._parallel.forward_pass import current_pass
 from safedist._reporting import reporter
 from safedist._reporting.journal import Journal
 from safedist._reporting.pictures import PictureLog, as_batch, name_in, to_png
-from safedist._runtime.activity import now
 from tests.training.cases import Case, CaseTrainer
 
 RGB = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
@@ -60,7 +60,7 @@ def test_other_ranges_are_stretched_and_a_batch_becomes_a_grid():
 @pytest.mark.parametrize("shape", [[5], [5, 1], [2, 8, 8], [2, 3, 4], [2, 5, 8, 8], [1, 1, 3, 8, 8]], ids=str)
 def test_a_tensor_that_is_no_picture_is_named(shape):
     with pytest.raises(SafedistError, match=r"log\('maps', ...\) needs one number or a picture") as caught:
-        Journal().log("maps", torch.zeros(shape))
+        Journal().log("maps", torch.zeros(shape), 0, 1)
     assert f"Tensor of shape {shape}" in str(caught.value)
 
 
@@ -68,7 +68,7 @@ class Drawing(CaseTrainer):
     def compute_loss(self, batch):
         if self.rank == self.world_size - 1:
             canvas = torch.full((6, 8), self.case.shade + self.step, dtype=torch.uint8, device=self.device)
-            self.log(MARKUP if now.mode == "real" else "rehearsed", canvas)
+            self.log(MARKUP if current_pass().mode == "real" else "rehearsed", canvas)
             canvas.zero_()
         return super().compute_loss(batch)
 

@@ -9,11 +9,12 @@ from safedist._compat import Inventory
 from safedist._data.feed import measure_parts
 from safedist._data.parts import Part, note_size
 from safedist._parallel.blocks import matching_modules
-from safedist._parallel.forward_pass import recording
+from safedist._parallel.forward_pass import new_pass
 from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.signals import Requests
+from safedist._step.plan import Plan
 from safedist._step.recompute import recomputing
 from safedist._step.window import Window
 from safedist.errors import SafedistError
@@ -58,12 +59,12 @@ class Stepper:
     ) -> Iterator[Step]:
         try:
             with self._state.running():
-                inventory = Inventory(*self._state.modules.values())
+                inventory = Inventory(*self._state.program.modules.values())
                 self.current = Step(parts, None if is_custom else inventory, stand_in)
                 self._state.optimizers.train()
                 with (
-                    phase("in train_step", samples=sum(part.samples for part in parts)),
-                    recording(),
+                    phase("in train_step"),
+                    new_pass(samples=sum(part.samples for part in parts)),
                     self._state.strategy.stepping(inventory),
                     recomputing(self._recomputed),
                 ):
@@ -88,6 +89,18 @@ class Stepper:
             pairs = zip(step.parts, batches, strict=True)
             parts = [part if batch is part.batch else part._replace(batch=batch, origin=None) for part, batch in pairs]
             parts = [part._replace(largest=part.largest or -(-part.total // world.size())) for part in parts]
-            inventory = step.inventory or Inventory(*state.modules.values())
-            where = state.strategy, state.device, state.config.precision
-            yield step, Window(loss_fn, parts, optimizer, inventory, *where, is_custom=step.inventory is None)
+            inventory = step.inventory or Inventory(*state.program.modules.values())
+            window = Window(
+                program=state.program,
+                loss_fn=loss_fn,
+                parts=parts,
+                optimizer=optimizer,
+                inventory=inventory,
+                precision=state.config.precision,
+                step=state.progress.step,
+                micro_batch_size=state.micro_batch_size,
+                has_fields_only=state.feed.has_fields_only,
+                is_custom=step.inventory is None,
+                plan=state.plans.get(optimizer) or Plan(mixes_samples=True),
+            )
+            yield step, window
