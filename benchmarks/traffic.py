@@ -12,7 +12,6 @@ from _turns import Turn, report_of
 from torch.utils.data import DataLoader
 
 from safedist import SafeTrainer, TrainerConfig
-from safedist._runtime import shared_memory
 
 _BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Byte": 1}
 
@@ -27,8 +26,6 @@ def measure(turn: Turn, batch_norm: Any) -> None:
             starts[self.step] = recorded()[-1]["record_id"]
             return self.model(batch).square().mean()
 
-    # As between machines. The recorder would not see what goes through shared memory.
-    shared_memory._MOST_RANKS = 0
     starts: dict[int, int] = {}
     model = torchvision.models.resnet18(num_classes=10)
     config = TrainerConfig(max_steps=3, batch_norm=batch_norm, device="cpu")

@@ -6,11 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from safedist._compat import unseen_by_modes, users_of_storage
+from safedist._compat import users_of_storage
 from safedist._parallel.forward_pass import current_pass
 from safedist._runtime.communication import exchange_shares
-from safedist._runtime.shared_memory import LEAST_BYTES, shared_memory
-from safedist._runtime.tuning import trim_heap_at_new_peak
 
 # FSDP2 holds two messages of weights, one of gradients, and their sum.
 _MOST_BUFFERS = 4
@@ -41,11 +39,4 @@ class Transport:
     @torch.no_grad()
     def exchange(self, result: Tensor, own: Tensor, *, is_sum: bool) -> None:
         """Gathers the ranks' rows, or gives each rank the sum of its rows. Every rank calls this."""
-        if own.is_cpu and max(result.nbytes, own.nbytes) >= LEAST_BYTES:
-            trim_heap_at_new_peak(own.device)
-            if shared := shared_memory():
-                # A rehearsal would undo the writes to a slot, perhaps while another rank reads it.
-                with unseen_by_modes():
-                    (shared.sum_and_scatter if is_sum else shared.gather)(result, own)
-                return
         exchange_shares(dist.reduce_scatter_single if is_sum else dist.all_gather_single, result, own)

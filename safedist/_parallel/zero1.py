@@ -14,11 +14,10 @@ from torch.optim import Optimizer
 from safedist._compat import copy_all, hooks_held, step_hooks
 from safedist._parallel.ddp import Replicated
 from safedist._parallel.divisibility import family_of, holding, refuse_indivisible
-from safedist._parallel.strategy import Reducer, held_by
+from safedist._parallel.strategy import held_by
 from safedist._runtime import world
 from safedist._runtime.communication import broadcast_in_place, bytes_of
 from safedist._runtime.fingerprints import quick_checksum
-from safedist._runtime.tuning import trim_heap_at_new_peak
 
 _BYTES_IN_A_MESSAGE = 2**22
 
@@ -69,12 +68,7 @@ class Owned(Replicated):
             for parameter in (p for p in held if self._owners.get(p, world.rank()) != world.rank()):
                 own.state.pop(parameter, None)
 
-    def reducer(self, parameters: list[nn.Parameter], has_idle_parameters: bool) -> Reducer:
-        trim_heap_at_new_peak(self._device)
-        return super().reducer(parameters, has_idle_parameters)
-
     def step(self, optimizer: Optimizer, *closure: Any) -> None:
-        trim_heap_at_new_peak(self._device)
         # A hook expects every gradient before the step, and every weight after it.
         before, after = (list(hooks.values()) for hooks in step_hooks(optimizer))
         for hook in before:

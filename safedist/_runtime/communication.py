@@ -1,9 +1,7 @@
 """Every collective that safedist issues goes through here, where the watchdog can see it."""
 
 import io
-import os
 import pickle
-import time
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +13,6 @@ import torch.distributed as dist
 from safedist._runtime import world
 from safedist._runtime.activity import Collective, now, users_frames
 from safedist._runtime.failures import PeerLostError, is_lost_connection
-from safedist._runtime.mailboxes import MOST_BYTES, SECONDS_AWAKE
 from safedist._runtime.randomness import CPU
 from safedist._runtime.world import Purpose
 from safedist._wording import by_ranks, table_by_ranks
@@ -123,7 +120,7 @@ def finish(collective: Collective) -> None:
     try:
         work.wait()
     except RuntimeError as error:
-        if not (is_lost_connection(error) or isinstance(error, PeerLostError)):
+        if not is_lost_connection(error):
             raise
         raise PeerLostError(
             f"another rank ended while rank {now.rank} waited for it {now.describe()}.\n{users_frames()}\n"
@@ -143,20 +140,8 @@ def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
 def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     """Each rank's tensor, all of one shape, along a new first dimension."""
     own = tensor.contiguous()
-    stacked, is_in_a_hurry = own.new_empty(world.size(), *own.shape), own.is_cpu and purpose == "graph"
-    # A subclass may have no memory of its own to copy from.
-    fits_a_mailbox = type(own) is torch.Tensor and own.nbytes <= MOST_BYTES
-    if is_in_a_hurry and fits_a_mailbox and (mailboxes := world.made("mailboxes")):
-        finish(_start(mailboxes.post, purpose, CPU, own))
-        if not mailboxes.read(stacked):
-            raise_out_of_step(f"a message of {own.nbytes} bytes")
-        return stacked
-    gather = _start(dist.all_gather, purpose, own.device, list(stacked.unbind()), own)
-    # These come many to a step, and a thread that has gone to sleep takes as long to wake as they take to arrive.
-    patience = time.perf_counter() + SECONDS_AWAKE
-    while is_in_a_hurry and not gather.work.is_completed() and time.perf_counter() < patience:
-        os.sched_yield()
-    finish(gather)
+    stacked = own.new_empty(world.size(), *own.shape)
+    finish(_start(dist.all_gather, purpose, own.device, list(stacked.unbind()), own))
     return stacked
 
 

@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -16,11 +16,11 @@ from safedist._runtime.environment import adopt_slurm_environment
 from safedist._runtime.failures import report_uncaught_errors
 from safedist._runtime.lifetime import exit_with_parent
 from safedist._runtime.rendezvous import meet, refuse_shared_devices
-from safedist._runtime.tuning import new_threads_wait_their_turn
 from safedist._runtime.watchdog import Watchdog
 from safedist.errors import SafedistError
 
-Purpose = Literal["control", "graph", "gradients"]
+Purpose = Literal["control", "hosts", "graph", "gradients"]
+"""The first two are for CPU tensors. "hosts" has the step's roll call, which is not waited for at once."""
 # The watchdog ends a hang on our groups, with a report. The back end must not get there first.
 _NEVER = timedelta(days=7)
 
@@ -124,6 +124,7 @@ def join(device: torch.device, timeout_seconds: float) -> None:
         world.watchdog.timeout_seconds = timeout_seconds
         # Making a group is itself a collective, so it happens here, where all ranks are.
         own_group("control", torch.device("cpu"))
+        own_group("hosts", torch.device("cpu"))
         own_group("graph", device)
         own_group("gradients", device)
 
@@ -142,13 +143,15 @@ def _leave() -> None:
 def own_group(purpose: Purpose, device: torch.device) -> dist.ProcessGroup:
     """One of safedist's groups. The default group is left to the user."""
     groups = _current().groups
+    # Two communicators on one device can deadlock, even if every host launches their collectives in one order.
+    if device.type != "cpu":
+        purpose = "gradients"
     if (purpose, device.type) not in groups:
         backend, joined = dist.get_default_backend_for_device(device), dist.get_backend_config()
         # A program that joined over another back end may have ranks that share a device.
         if device.type == "cpu" or (f"{device.type}:" in joined and backend not in joined):
             backend = "gloo"
-        with new_threads_wait_their_turn() if backend == "gloo" else nullcontext():
-            groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
+        groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
     return groups[purpose, device.type]
 
 
@@ -158,11 +161,6 @@ def once(name: str, make: Callable[[], Any]) -> Any:
     if name not in groups:
         groups[name] = make()
     return groups[name]
-
-
-def made(name: str) -> Any:
-    """What `once` has made, or None."""
-    return _current().groups.get(name)
 
 
 def users_group(ranks: tuple[int, ...]) -> dist.ProcessGroup:

@@ -1,42 +1,19 @@
-"""What safedist asks of the system reaches its own threads and processes, and no others."""
+"""The allocator's setting, and messages between ranks that are late in turn."""
 
-import os
 import platform
 import subprocess
 import sys
-import threading
 import time
-from contextlib import closing
-from unittest import mock
 
-import psutil
 import pytest
 import torch
 from torch import nn
 
 from safedist import all_gather
-from safedist._runtime import shared_memory
 from safedist._runtime.activity import users_frames
 from safedist._runtime.communication import gather_stacked
-from tests.ranks import Ranks, own_rank
+from tests.ranks import own_rank
 from tests.training.cases import Case, assert_same
-
-
-def policies_after_joining():
-    Case().trainer()
-    policies = {thread.id: os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}
-    return [policies[thread.native_id] for thread in threading.enumerate()], list(policies.values())
-
-
-def test_only_the_threads_of_our_groups_wait_their_turn():
-    ranks = Ranks(2)
-    try:
-        in_python, everywhere = ranks.run(policies_after_joining)[0]
-    finally:
-        ranks.close()
-    assert set(in_python) == {os.SCHED_OTHER}
-    assert os.SCHED_BATCH in everywhere
-
 
 COUNT_FAULTS = """
 import resource
@@ -84,10 +61,8 @@ def test_fused_adam_gives_channels_last_weights_the_same_update(pools, is_watche
     assert assert_same(pools[2], Convolutional(is_watched=is_watched)) == []
 
 
-def gathered_in_turns(shares_memory):
-    """The ranks are late in turn, and the messages grow past what a mailbox holds."""
-    with mock.patch.object(shared_memory, "_MOST_RANKS", 8 * shares_memory):
-        Case().trainer()
+def gathered_in_turns():
+    Case().trainer()
     sums = []
     for turn in range(40):
         time.sleep(0.02 * (turn % 7 == own_rank()))
@@ -95,18 +70,14 @@ def gathered_in_turns(shares_memory):
     return sums
 
 
-@pytest.mark.parametrize("shares_memory", [True, False])
-def test_messages_arrive_with_and_without_shared_memory(shares_memory):
-    with closing(Ranks(3)) as ranks:
-        sums = ranks.run(gathered_in_turns, shares_memory)
+def test_messages_arrive_from_ranks_that_are_late_in_turn(pools):
+    sums = pools[3].run(gathered_in_turns)
     assert sums == [[sum((400 * turn + rank) * (rank + turn) for rank in range(3)) for turn in range(40)]] * 3
 
 
-def places_while_waiting(shares_memory):
+def places_while_waiting():
     """What a report would say of this rank, at each call that it makes while the other is late."""
-    with mock.patch.object(shared_memory, "_MOST_RANKS", 8 * shares_memory):
-        Case().trainer()
-        assert bool(shared_memory.shared_memory()) == shares_memory
+    Case().trainer()
     own, places = torch.ones(1), set()
     time.sleep(0.5 * own_rank())
     sys.setprofile(lambda frame, event, _: event == "call" and places.add(users_frames(frame, most=1)))
@@ -115,8 +86,6 @@ def places_while_waiting(shares_memory):
     return places
 
 
-@pytest.mark.parametrize("shares_memory", [True, False])
-def test_a_waiting_rank_is_at_the_users_line_all_the_while(shares_memory):
-    with closing(Ranks(2)) as ranks:
-        places = ranks.run(places_while_waiting, shares_memory)[0]
+def test_a_waiting_rank_is_at_the_users_line_all_the_while(pools):
+    places = pools[2].run(places_while_waiting)[0]
     assert [place.split("\n")[-1].strip() for place in places] == ['gather_stacked(own, "graph")'], places
