@@ -1,7 +1,8 @@
-"""A run folder of the first release resumes, evaluates and predicts.
+"""A recipe's run folder of each released format resumes, evaluates and predicts.
 
-That release wrote `format-1-demo/run` from narrow.yaml on two ranks, stopped by SIGTERM inside the first epoch. Only
-the two absolute paths in its recipe.yaml were made relative. It also wrote all that is `expected`. Never rewrite them.
+Commit ca708f4 wrote `format-1-demo/run`, and commit bf6d395 `format-2-demo/run`: from narrow.yaml on two ranks, stopped
+by SIGTERM inside the first epoch. Only the two absolute paths in recipe.yaml were made relative. The same commits wrote
+all that is `expected`. Never rewrite them.
 """
 
 import json
@@ -17,14 +18,13 @@ from tests.run_folder import log_of
 from tests.tasks.drawn import write_market
 from tests.training.cases import assert_close
 
-FIXTURE = Path(__file__).parent / "format-1-demo"
-STOPPED = json.loads((FIXTURE / "expected/stopped.json").read_text())
 
-
-@pytest.fixture(autouse=True)
-def released_project(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "project"))
+@pytest.fixture(autouse=True, params=["format-1-demo", "format-2-demo"])
+def stopped(request, tmp_path, monkeypatch):
+    """What the released commit got from the stopped run, whose project is the working folder."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / request.param, tmp_path / "project"))
     write_market(Path("data"), 6)
+    return json.loads(Path("expected/stopped.json").read_text())
 
 
 @pytest.mark.parametrize("world_size", [2, 1])
@@ -38,10 +38,10 @@ def test_it_resumes_to_the_weights_of_its_unbroken_run(command_pools, world_size
 
 
 @pytest.mark.parametrize("choice", [[], ["--checkpoint", "run/checkpoints/step-00000002"]], ids=["last", "checkpoint"])
-def test_it_gets_the_scores_that_it_got(command_pools, choice):
-    assert json.loads(succeed(command_pools[2], "eval", "run", *choice)) == pytest.approx(STOPPED["scores"])
+def test_it_gets_the_scores_that_it_got(command_pools, stopped, choice):
+    assert json.loads(succeed(command_pools[2], "eval", "run", *choice)) == pytest.approx(stopped["scores"])
 
 
-def test_it_predicts_what_it_predicted(command_pools):
+def test_it_predicts_what_it_predicted(command_pools, stopped):
     succeed(command_pools[1], "predict", "run", "data/query", "--out", "out")
-    np.testing.assert_allclose(np.load("out/embeddings.npz")["embeddings"], STOPPED["embeddings"], rtol=0, atol=1e-9)
+    np.testing.assert_allclose(np.load("out/embeddings.npz")["embeddings"], stopped["embeddings"], rtol=0, atol=1e-9)
