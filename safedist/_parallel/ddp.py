@@ -22,7 +22,6 @@ from safedist._parallel.strategy import Reducer, Strategy, put_gradients, take_g
 from safedist._parallel.sync_batch_norm import GlobalBatchNorm
 from safedist._runtime.activity import now
 from safedist._runtime.communication import copy_from_first_rank, finish, require_agreement, start_sum
-from safedist._runtime.shared_memory import LEAST_BYTES, SharedMemory, shared_memory
 from safedist._wording import listing
 from safedist.errors import SafedistError
 
@@ -49,8 +48,6 @@ class Replicated(Strategy):
                 "Remove convert_sync_batchnorm: safedist takes ordinary batch norm over the global batch."
             )
         copy_from_first_rank([tensor for tensor in tensors.values() if tensor.layout == torch.strided], self._device)
-        if self._device.type == "cpu":
-            shared_memory()
 
     @contextmanager
     def stepping(self, inventory: Inventory) -> Iterator[None]:
@@ -74,15 +71,13 @@ class BucketReducer(Reducer):
     def __init__(self, parameters: list[nn.Parameter], find_unused_parameters: bool) -> None:
         super().__init__(parameters)
         self._find_unused_parameters, self._gradients_are_kept = find_unused_parameters, False
-        is_large = parameters[0].is_cpu and sum(parameter.nbytes for parameter in parameters) >= LEAST_BYTES
-        self._shared = shared_memory() if is_large else None
         self._build()
 
     @torch.enable_grad()
     def _build(self) -> None:
         # The old DDP goes first, with its buckets and its hooks.
         self.ddp: Any = None
-        self._buckets = _Buckets(self._shared)
+        self._buckets = _Buckets()
         self._bucket_users: list[int] = []
         self._accumulators, self._strides = self._wiring()
         self._storages = [weakref.ref(parameter.untyped_storage()) for parameter in self.parameters]
@@ -201,8 +196,7 @@ class _Reach(torch.autograd.Function):
 class _Buckets:
     """The hook's state. It must not refer to DDP, which would then never be freed."""
 
-    def __init__(self, shared: SharedMemory | None) -> None:
-        self._shared = shared
+    def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
@@ -210,20 +204,13 @@ class _Buckets:
         self.idle: set[int] = set()
         self.ready: list[Tensor] = []
         self.sums: list[Any] = []
-        self._large: list[Tensor] = []
         self._sent = 0
 
     def send(self) -> None:
-        for bucket in self.ready[self._sent :]:
-            if self._shared and bucket.nbytes >= LEAST_BYTES:
-                self._large.append(bucket)
-            else:
-                self.sums.append(start_sum(bucket, "gradients"))
+        self.sums += [start_sum(bucket, "gradients") for bucket in self.ready[self._sent :]]
         self._sent = len(self.ready)
 
     def wait(self) -> None:
-        while self._shared and self._large:
-            self._shared.sum_in_place(self._large.pop(0))
         while self.sums:
             finish(self.sums.pop(0))
 

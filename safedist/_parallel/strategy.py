@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from safedist._compat import Inventory, gradient_hooks_held
 from safedist._parallel.forward_pass import Backward
 from safedist._runtime.fingerprints import tensor_fingerprint
-from safedist._runtime.tuning import in_memory_order
 from safedist.config import TrainerConfig
 
 Summary = TypeVar("Summary")
@@ -113,8 +112,7 @@ class Strategy:
         return None if limit is None else nn.utils.clip_grad_norm_(parameters, limit)
 
     def step(self, optimizer: Optimizer, *closure: Any) -> None:
-        with nullcontext() if closure else in_memory_order(optimizer):
-            optimizer.step(*closure)
+        optimizer.step(*closure)
 
     def own_share(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Surrounds whatever the optimizer does to the weights."""
