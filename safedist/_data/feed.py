@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, default_collate
 
 from safedist._data.indexed import IndexedParts, samplers_of
+from safedist._data.layout import Layout
 from safedist._data.moving import to_device
 from safedist._data.parts import Part, Place, count_samples
 from safedist._data.reloading import Reloaded
@@ -34,6 +35,7 @@ class Feed:
         place = Place(world.rank(), world.size(), needs_placeholder=training)
         self._source = _source_for(name, () if loader is None else loader, place, seed)
         self.has_fields_only = isinstance(loader, DataLoader) and loader.collate_fn is default_collate
+        self._layout = None if self.has_ready_batches else Layout(loader.collate_fn, self._source.reload)
         if isinstance(loader, DataLoader) and loader.persistent_workers:
             # The collector would close their queues before it asked them to end, and then wait seconds for each.
             weakref.finalize(self, id, self._source)
@@ -85,6 +87,7 @@ class Feed:
                     return
                 if part.failure:
                     raise SafedistError(f"on rank {world.rank()}, {part.failure}")
+            part = self._layout.attach_to(part) if self._layout else part
             yield part._replace(batch=self.to_device(part.batch))
 
     def to_device(self, batch: Any) -> Any:
