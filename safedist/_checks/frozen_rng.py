@@ -16,9 +16,11 @@ from safedist.errors import SafedistError
 
 _MOST_DRAWS = 50_000
 _NORMAL = 0.7
+_NO_DROPOUT = {"dropout": 0.0, "dropout_p": 0.0}
+_OPERATOR = type(torch.ops.aten.add.Tensor)
 
 
-class Steady(OperatorMode):
+class FrozenRNG(OperatorMode):
     """Each draw of torch gives one value, whatever the sample's place or rank. `quantile` is that of a uniform draw."""
 
     def __init__(self, quantile: float = 0.6) -> None:
@@ -33,6 +35,8 @@ class Steady(OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in getattr(func, "namespace", ""):
             self._see_collective(func.__name__)
+        if _takes_dropout(func):
+            return _without_dropout(func, args, kwargs or {})
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             return self._draw(func, args, kwargs or {})
         if _is_batch_norm(func):
@@ -59,12 +63,8 @@ class Steady(OperatorMode):
         name, given = func.overloadpacket.__name__.rstrip("_"), arguments_by_name(func, args, kwargs)
         if name == "native_dropout":
             return given["input"].clone(), torch.ones_like(given["input"], dtype=torch.bool)
-        # Fused attention and cuDNN's RNNs take their dropout as an argument.
-        off: dict[str, Any] = {key: type(given[key])(0) for key in ("dropout_p", "dropout") if key in given}
-        off |= {"training": False} if name.startswith("rrelu") else {}
-        if off:
-            positional = [off.pop(key, value) for key, value in zip(given, args, strict=False)]
-            return func(*positional, **kwargs | {key: value for key, value in off.items() if key in kwargs})
+        if name.startswith("rrelu"):
+            return _called_with(func, args, kwargs, {"training": False})
         result = func(*args, **kwargs)
         if rule := _RULES.get(name.removesuffix("_like").removesuffix("_functional")):
             value = rule(given, result, self._quantile)
@@ -73,10 +73,30 @@ class Steady(OperatorMode):
         return result
 
 
-def unsteady_marks() -> tuple[int, int]:
+def unfrozen_marks() -> tuple[int, int]:
     """They change with any draw from NumPy or `random`, which cannot be held steady."""
     marks = stream_marks()
     return marks["numpy"], marks["random"]
+
+
+@cache
+def _takes_dropout(operator: Any) -> bool:
+    """Fused attention and cuDNN's RNNs take it as an argument, in backward too."""
+    return isinstance(operator, _OPERATOR) and not _NO_DROPOUT.keys().isdisjoint(arguments_by_name(operator, (), {}))
+
+
+def _without_dropout(func: Any, args: Any, kwargs: Any) -> Any:
+    # cuDNN refuses to make the state for a rate of zero. The state is only kept, and the RNN itself gets the zero.
+    if "dropout_seed" in arguments_by_name(func, args, kwargs):
+        return func(*args, **kwargs)
+    return _called_with(func, args, kwargs, _NO_DROPOUT)
+
+
+def _called_with(func: Any, args: Any, kwargs: Any, changes: dict[str, Any]) -> Any:
+    positional = [
+        changes.get(key, value) for key, value in zip(arguments_by_name(func, args, kwargs), args, strict=False)
+    ]
+    return func(*positional, **{key: changes.get(key, value) for key, value in kwargs.items()})
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -148,14 +147,18 @@ def _check_part(
     compare = partial(_differences, state, window, ranks)
     is_exact = dtypes == {torch.float64}
     found = list(compare(parts, whole, _EXACT if is_exact else _SUSPECT))
-    if found:
+    if suspects := found:
         found = list(compare(parts, whole, _HALF if is_half else _SINGLE))
         # The graph then holds every block's weights, which a sharded model affords only to avoid a false alarm.
         is_dear = state.strategy.divides_gradients and not found
         most = _MOST_PARAMETERS_IN_FLOAT64 // (20 if is_dear else 1)
         if sum(weight.numel() for weight in window.inventory.parameters) <= most:
-            with suppress(CannotTellError):
+            try:
                 found = list(compare(*passes(trial._replace(precision="float64")), _EXACT))
+            except CannotTellError as reason:
+                if not found:
+                    names = listing(f"the {suspect.kind} {suspect.name}" for suspect in suspects)
+                    verdict.doubts.append(f"whether {names} differs by more than rounding: in float64, {reason}")
     if not found:
         return
     names = listing(f"the {finding.kind} {finding.name}" for finding in found)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from safedist._checks.exact_mode import in_float64, widened
-from safedist._checks.frozen_rng import Steady, unsteady_marks
+from safedist._checks.frozen_rng import FrozenRNG, unfrozen_marks
 from safedist._compat import BatchNorm, Inventory, is_sharded, unseen_by_modes
 from safedist._data.parts import Part, count_samples, tensors_in
 from safedist._parallel.forward_pass import Backward, current_pass
@@ -123,12 +123,12 @@ def _on_all_ranks(action: Callable[[], Any]) -> list[Any]:
 
 
 def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) -> Pass:
-    seen, steady, is_exact = Pass(), Steady(trial.quantile), trial.precision == "float64"
+    seen, steady, is_exact = Pass(), FrozenRNG(trial.quantile), trial.precision == "float64"
     with ExitStack() as stack:
         stack.enter_context(_in_float64(state) if is_exact else nullcontext())
         traces = stack.enter_context(rehearsal(state.program, [roots], window.loss_fn))
         seed_streams(derive_seed(state.config.seed, "split check", now.step), state.device)
-        marks = unsteady_marks()
+        marks = unfrozen_marks()
         parameters = list(state.model.parameters())
         with uncompiled(), traces.under(steady):
             batch = state.feed.to_device(cut.make())
@@ -158,7 +158,7 @@ def _run(state: RunState, window: Window, cut: Cut, roots: Any, trial: Trial) ->
         seen.has_local_batch_norm = steady.has_local_batch_norm
         if steady.has_unknown_draws or traces.has_drawn_unseen():
             seen.draws = "unknown"
-        elif (after := unsteady_marks()) != marks:
+        elif (after := unfrozen_marks()) != marks:
             seen.draws = after
     return seen
 

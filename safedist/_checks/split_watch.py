@@ -135,7 +135,7 @@ class SplitWatch:
         if self._journal.reporter:
             findings = [finding.as_dict() for finding in self._findings.values()]
             self._journal.reporter.table(run_files.SPLIT_CHECK, {"findings": findings, "cannot_tell": self._doubts})
-        is_error = self._state.config.split_check == "error"
+        is_error = self._state.config.split_check in ("cure", "error")
         if new or (found and is_error):
             report = _wording(new or list(found.values()))
             if is_error:

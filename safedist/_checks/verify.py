@@ -15,7 +15,7 @@ from torch import Tensor
 from safedist._checks.comparison import DATA, Activations, Stage, judge
 from safedist._checks.drift import DriftWatch
 from safedist._checks.exact_mode import float64_by_default, in_float64, widened
-from safedist._checks.frozen_rng import Steady, unsteady_marks
+from safedist._checks.frozen_rng import FrozenRNG, unfrozen_marks
 from safedist._data.parts import Part
 from safedist._parallel.forward_pass import current_pass
 from safedist._run.state import RunState
@@ -143,10 +143,10 @@ class _Recorder(Watcher):
 
     @contextmanager
     def _steady(self) -> Iterator[None]:
-        with shared_stream(self._state.device, "verify", now.step), Steady() as steady:
-            before = unsteady_marks()
+        with shared_stream(self._state.device, "verify", now.step), FrozenRNG() as steady:
+            before = unfrozen_marks()
             yield
-            has_drawn = unsteady_marks() != before
+            has_drawn = unfrozen_marks() != before
         self._stage.drew_at_random |= steady.has_unknown_draws or has_drawn
 
     def wrap(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

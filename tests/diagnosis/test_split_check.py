@@ -13,7 +13,7 @@ from tests.training.cases import Case, assert_close, collected_warnings, fit
 def train(table, name, is_single=False, **settings):
     """The weights, and the warnings or the error."""
     program = {"faulty": FAULTY, "sound": SOUND, "others": OTHERS}[table][name]
-    program = program[0] if table == "faulty" else program
+    program, settings = program[0] if table == "faulty" else program, {"split_check": "warn"} | settings
     with collected_warnings() as messages:
         trainer = (single_precision(program) if is_single else program)(**settings).trainer()
         try:
