@@ -1,13 +1,11 @@
 """A rank's part of a global batch."""
 
 import traceback
-from collections import UserDict, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-import torch
-
+from safedist._data.walking import count_samples
+from safedist._data.walking import tensors_in as tensors_in
 from safedist.errors import SafedistError
 
 Item = TypeVar("Item")
@@ -44,6 +42,8 @@ class Part(NamedTuple):
     relay: Any = None
     """For a piece, what answers its all_gather and all_sum."""
     ends_window: bool = False
+    layout: Any = None
+    """The `Layout` of its loader's batches, if the loader collates samples."""
 
 
 class Origin:
@@ -89,55 +89,12 @@ def with_last_marked(items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
         yield held.pop(), True
 
 
-def count_samples(batch: Any) -> int | None:
-    """The length of a finished batch, judged by its first tensor."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return len(batch) if batch.ndim else None
-    fields = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next((count for count in map(count_samples, fields) if count is not None), None)
-
-
-def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """A mapping of the same class."""
-    if isinstance(mapping, UserDict):
-        # A tokenizer's output also gives its keys as attributes. The rest of it describes the whole batch.
-        other = object.__new__(type(mapping))
-        other.data = items
-        return other
-    if isinstance(mapping, defaultdict):
-        return defaultdict(mapping.default_factory, items)
-    try:
-        return type(mapping)(items)  # type: ignore[call-arg]
-    except TypeError:
-        return items
-
-
 def sequence_like(sequence: Any, items: list[Any]) -> Any:
-    """A list, tuple or named tuple of the same class."""
+    """Returns a list, tuple or named tuple of the same class."""
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
 
 def take_samples(batch: Any, rows: range, total: int) -> Any:
-    """Some samples of a finished batch."""
-    if isinstance(batch, Mapping):
-        return with_items(batch, {key: take_samples(value, rows, total) for key, value in batch.items()})
-    is_sequence = isinstance(batch, list | tuple)
-    if is_sequence and count_samples(batch) is not None:
-        return sequence_like(batch, [take_samples(field, rows, total) for field in batch])
-    if not is_sequence and count_samples(batch) is None:
-        return batch
-    if len(batch) != total:
-        raise SafedistError(
-            f"cannot split a ready-made batch between ranks: its fields have {total} and {len(batch)} rows.\n"
-            "Give the trainer a DataLoader with a batch_size or a batch_sampler, so that it can split the samples."
-        )
-    return batch[rows.start : rows.stop]
+    from safedist._data.cutting import take_samples
 
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Unlike torch's pytrees, this opens any mapping, such as a tokenizer's output."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+    return take_samples(batch, rows, total)

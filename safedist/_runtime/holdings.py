@@ -1,163 +1,101 @@
-"""What a program's objects hold, however deeply, so that a change can be noticed and undone."""
+"""The one way to save the state of a program's objects, and to put it back."""
 
+import copy
 import operator
-import random
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from safedist._compat import HOOK_TABLES
-from safedist._runtime.activity import is_users
+from safedist._compat import copy_all, local, storage_number, tree_map_only
 from safedist._runtime.fingerprints import fingerprint
+from safedist._runtime.randomness import set_state, state_of
+from safedist._runtime.reach import (
+    CONTAINERS,
+    LONGEST_TO_OPEN,
+    PLAIN,
+    Variable,
+    captured_by,
+    generators_among,
+    reachable,
+)
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_PLAIN = frozenset((bool, int, float, complex, str, bytes, type(None)))
-_CHANGEABLE = (dict, list, set, deque)
-# Beyond these lies data, not state.
-_MOST_OBJECTS = 100_000
-LONGEST_TO_OPEN = 5_000
-
-
-def reachable(
-    roots: Iterable[Any], opens: Callable[[Any], bool] = lambda _: True, but: Iterable[Any] = ()
-) -> Iterator[Any]:
-    """The roots and all that they hold, nearest first. `opens` says which objects' attributes count."""
-    pending = deque(roots)
-    seen = set(map(id, but))
-    while pending and len(seen) < _MOST_OBJECTS:
-        value = pending.popleft()
-        if type(value) in _PLAIN or id(value) in seen:
-            continue
-        seen.add(id(value))
-        yield value
-        if isinstance(value, (*_CHANGEABLE, tuple)):
-            if len(value) > LONGEST_TO_OPEN:
-                continue
-            is_dict = isinstance(value, dict)
-            pending.extend([v for key, v in dict.items(value) if key not in HOOK_TABLES] if is_dict else value)  # type: ignore[arg-type]
-        elif isinstance(value, MethodType):
-            pending += value.__self__, value.__func__
-        elif isinstance(value, partial):
-            pending += value.func, *value.args, *value.keywords.values()
-        elif isinstance(value, FunctionType):
-            pending.extend(_named_by(value))
-        elif (
-            not isinstance(value, (Tensor, type, ModuleType, *GENERATORS))
-            and hasattr(value, "__dict__")
-            and opens(value)
-        ):
-            pending.append(vars(value))
-            if id(kind := type(value)) not in seen:
-                seen.add(id(kind))
-                pending.extend(item for base in kind.__mro__ for item in vars(base).values() if _is_own_function(item))
+__all__ = ["LONGEST_TO_OPEN", "captured_by", "generators_among", "reachable", "set_state", "state_of"]
+_LARGEST_ARRAY = 2**26
 
 
-def _is_own_function(value: Any) -> bool:
-    return isinstance(value, FunctionType) and is_own_code(value.__code__.co_filename)
+class SavedState:
+    """What some objects hold at one moment. It looks no deeper than `values`, which `reachable` can list.
 
+    It saves the items of a container or an array, the state of a generator, the value of a variable, and the memory
+    to which a tensor points. The `stateful` objects are saved by their `state_dict`. No tensor's values are copied.
+    """
 
-def is_own_code(filename: str) -> bool:
-    """The program's, and not that of a library."""
-    return is_users(filename) and "site-packages" not in filename
-
-
-def _named_by(function: FunctionType) -> Iterator[Any]:
-    """The modules and generators that a function of the program reaches as globals, or through its closure."""
-    if not _is_own_function(function):
-        return
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    named = [function.__globals__.get(name) for code in codes for name in code.co_names]
-    named += [_contents(cell) for cell in function.__closure__ or ()]
-    yield from (value for value in named if isinstance(value, (nn.Module, FunctionType, *GENERATORS)))
-
-
-def captured_by(function: Any) -> list[Any]:
-    """The data that a function carries with it, in a closure, in defaults or as a partial."""
-    if isinstance(function, partial):
-        values = [*function.args, *function.keywords.values()]
-    else:
-        values = [
-            *map(_contents, getattr(function, "__closure__", None) or ()),
-            *(getattr(function, "__defaults__", None) or ()),
-        ]
-    return [value for value in values if isinstance(value, Tensor | np.ndarray | float | int | list | tuple | dict)]
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-def generators_among(values: Iterable[Any]) -> list[Any]:
-    return [value for value in values if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)]
-
-
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
-
-
-class Holdings:
-    """A shallow copy of each container and array, and the state of each generator. Tensors are only listed."""
-
-    def __init__(self, values: Iterable[Any], longest: float = float("inf")) -> None:
+    def __init__(self, values: Iterable[Any], longest: float = float("inf"), stateful: Iterable[Any] = ()) -> None:
         values = list(values)
-        self.tensors = [value for value in values if isinstance(value, Tensor)]
+        containers = [value for value in values if isinstance(value, CONTAINERS)]
+        # Most are a module's tables of hooks, and these are checked in bulk.
+        self._empty = [own for own in containers if not own]
+        self._containers = [(own, _items(own)) for own in containers if own and len(own) <= longest]
+        arrays = [own for own in values if type(own) is np.ndarray and own.flags.writeable and own.dtype != object]
+        self._arrays = [(array, array.copy()) for array in arrays if array.nbytes <= _LARGEST_ARRAY]
         self._generators = [(generator, state_of(generator)) for generator in generators_among(values)]
-        self._containers = [(v, _items(v)) for v in values if isinstance(v, _CHANGEABLE) and len(v) <= longest]
-        arrays = [v for v in values if type(v) is np.ndarray and v.flags.writeable and v.dtype != object]
-        self._arrays = [(array, array.copy()) for array in arrays if array.nbytes <= 2**26]
+        self._variables = [(own, own.get()) for own in values if type(own) is Variable]
+        self.tensors = list(dict.fromkeys(own for own in values if isinstance(own, Tensor) and not is_lazy(own)))
+        self.views = [(local(tensor).data, tensor.requires_grad) for tensor in self.tensors]
+        self._states = [(own, _copy_but_tensors(own.state_dict())) for own in stateful]
 
     def has_drawn(self, but: Any = ()) -> bool:
-        """Whether any generator has moved, except those of the classes in `but`."""
-        return any(not isinstance(generator, but) for generator in self._moved_generators())
+        """Says whether any generator has moved, except those of the classes in `but`."""
+        return any(not isinstance(generator, but) for generator, _ in self._moved_generators())
 
     def has_changed(self) -> bool:
         return self.has_drawn() or any(self._changed_containers()) or any(self._changed_arrays())
 
     def restore(self) -> list[Any]:
-        """Returns those that had changed."""
-        changed = list(self._moved_generators())
-        for generator, state in self._generators:
+        """Returns the values that had changed."""
+        changed = []
+        for generator, state in self._moved_generators():
             set_state(generator, state)
+            changed.append(generator)
         for array, values in self._changed_arrays():
             array[...] = values
             changed.append(array)
         for container, items in self._changed_containers():
+            _refill(container, items)
             changed.append(container)
-            if isinstance(container, dict):
-                kept = dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
-                if list(kept) != list(container):
-                    container.clear()
-                for key, item in kept.items():
-                    container[key] = item
-            else:
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(items)
+        for variable, value in self._variables:
+            if variable.get() is not value:
+                variable.set(value)
+                changed.append(variable)
+        return changed + self.restore_views()
+
+    def restore_views(self) -> list[Tensor]:
+        changed = []
+        for tensor, (view, requires_grad) in zip(self.tensors, self.views, strict=True):
+            if memory_of(tensor) != memory_of(view):
+                local(tensor).data = view
+                changed.append(tensor)
+            if tensor.requires_grad != requires_grad and tensor.is_leaf:
+                tensor.requires_grad_(requires_grad)
         return changed
 
-    def _moved_generators(self) -> Iterator[Any]:
-        return (own for own, state in self._generators if fingerprint(state_of(own)) != fingerprint(state))
+    def restore_stateful(self) -> list[Any]:
+        """Returns those that had changed. After `restore`, these keep their state where no attribute leads."""
+        changed = [(own, saved) for own, saved in self._states if _outline(own.state_dict()) != _outline(saved)]
+        for own, saved in changed:
+            own.load_state_dict(_copy_but_tensors(saved))
+        return [own for own, _ in changed]
+
+    def _moved_generators(self) -> Iterator[tuple[Any, Any]]:
+        return ((own, state) for own, state in self._generators if fingerprint(state_of(own)) != fingerprint(state))
 
     def _changed_containers(self) -> Iterator[tuple[Any, list[Any]]]:
+        yield from ((container, []) for container in self._empty if container)
         for container, items in self._containers:
             current = _items(container)
             if len(current) != len(items) or (
@@ -169,9 +107,82 @@ class Holdings:
         return ((array, values) for array, values in self._arrays if array.tobytes() != values.tobytes())
 
 
+Holdings = SavedState
+
+
+class TensorCopies:
+    """The values of some tensors, copied with one launch for each dtype."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+        """Each tensor that can be written to, with its copy."""
+        self._by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        with torch.no_grad():
+            for tensor in filter(is_writable, tensors):
+                if _is_dense(tensor):
+                    copies, originals = self._by_dtype.setdefault(tensor.dtype, ([], []))
+                    copies.append(torch.empty_like(tensor))
+                    originals.append(tensor)
+                else:
+                    self.pairs.append((tensor, tensor.clone()))
+            for copies, originals in self._by_dtype.values():
+                copy_all(copies, originals)
+                self.pairs += zip(originals, copies, strict=True)
+
+    def restore(self) -> None:
+        for tensor, value in self.pairs:
+            if not _is_dense(tensor) or tensor.shape != value.shape:
+                tensor.data = value.clone()
+        for copies, originals in self._by_dtype.values():
+            # Through .data, because a graph that was built before `optimize` may have saved the tensor.
+            copy_all([tensor.data for tensor in originals], copies)
+
+
+def is_writable(tensor: Tensor) -> bool:
+    """Nothing can write to a lazy tensor, an expanded one, or one that was made in inference mode."""
+    if is_lazy(tensor) or tensor.is_inference():
+        return False
+    return not _is_dense(tensor) or tensor.is_contiguous() or 0 not in tensor.stride()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Says where a tensor's values lie. It is empty for a sparse or nested tensor."""
+    tensor = local(tensor)
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return (storage_number(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()) if is_strided else ()
+
+
 def _items(container: Any) -> list[Any]:
-    return [*container, *dict.values(container)] if isinstance(container, dict) else list(container)
+    if not isinstance(container, dict):
+        return list(container)
+    # A hook that was prepended has another place in its OrderedDict than in the dict below that.
+    base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+    return [*base.keys(container), *base.values(container)]
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    if isinstance(container, dict):
+        kept = dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
+        if list(kept) != list(container):
+            container.clear()
+        for key, item in kept.items():
+            container[key] = item
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in _PLAIN and one == other)
+    return one is other or (type(one) is type(other) and type(one) in PLAIN and one == other)
+
+
+def _copy_but_tensors(state: Any) -> Any:
+    return copy.deepcopy(state, {id(value): value for value in reachable([state]) if isinstance(value, Tensor)})
+
+
+def _outline(state: Any) -> int:
+    return fingerprint(tree_map_only(Tensor, lambda tensor: repr(memory_of(tensor)), state))

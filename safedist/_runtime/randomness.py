@@ -14,11 +14,25 @@ from safedist._runtime.activity import now
 
 CPU = torch.device("cpu")
 RandomState = dict[str, Any]
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def derive_seed(*sources: int | str) -> int:
     """A 32-bit seed. Hashing keeps seed 0 on rank 1 apart from seed 1 on rank 0."""
     return int.from_bytes(hashlib.blake2b(repr(sources).encode(), digest_size=4).digest())
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
 def seed_streams(seed: int, device: torch.device = CPU) -> None:

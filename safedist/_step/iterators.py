@@ -33,7 +33,7 @@ class Bookmarks:
     """In the iterators that a rehearsal has read. They keep what is read later for as long as this lives."""
 
     def __init__(self, trainer: Any) -> None:
-        self._places = [(own, own.place) for own in vars(trainer).values() if isinstance(own, _Rewindable)]
+        self._places = [(own, own.place) for own in vars(trainer).values() if type(own) is _Rewindable]
 
     def rewind(self) -> None:
         for iterator, place in self._places:

@@ -1,11 +1,13 @@
 """Giving lazy modules their weights, alike on every rank."""
 
+from copy import copy
 from typing import Any
 
+from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from safedist._compat import BatchNorm, Inventory
+from safedist._compat import HOOK_TABLES, BatchNorm, Inventory
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import copy_from_first_rank, gather_objects, require_agreement
 from safedist._step.micro_batches import pieces
@@ -32,10 +34,13 @@ def initialise_lazy_modules(window: Window) -> None:
             for piece in pieces(window, Reading(), with_gradients=False):
                 with window.forward(piece, Reading()):
                     pass
-            attributes = [dict(vars(module)) for module in modules]
+            # The rehearsal would put back the hooks by which a lazy module initialises itself.
+            attributes = [
+                {name: copy(value) if name in HOOK_TABLES else value for name, value in vars(module).items()}
+                for module in modules
+            ]
         for module, own in zip(modules, attributes, strict=True):
-            vars(module).clear()
-            vars(module).update(own)
+            _keep_initialised(module, own)
         for norm in norms:
             norm.reset_running_stats()
         held = set(program.optimizers.tensors(window.optimizer))
@@ -54,3 +59,14 @@ def initialise_lazy_modules(window: Window) -> None:
         require_agreement("the shapes of lazy modules", shapes, "Their inputs must have one width on every rank.")
         copy_from_first_rank(list(ready.values()), program.device)
     window.inventory = Inventory(*program.modules.values())
+
+
+def _keep_initialised(module: nn.Module, attributes: dict[str, Any]) -> None:
+    for name in HOOK_TABLES:
+        # The handles of the user's hooks refer to these very tables.
+        if isinstance(table := vars(module)[name], dict):
+            table.clear()
+            table.update(attributes[name])
+            attributes[name] = table
+    vars(module).clear()
+    vars(module).update(attributes)

@@ -15,7 +15,8 @@ from safedist._runtime.failures import PeerLostError, is_out_of_memory
 from safedist._runtime.memory import advice_on_sharding
 from safedist._runtime.notices import warn
 from safedist._step.gradient_cache import Alone, relays_for
-from safedist._step.rehearsal import Snapshot, rehearsing
+from safedist._step.rehearsal import rehearsing
+from safedist._step.snapshot import Snapshot
 from safedist._step.terms import Reading, Terms
 from safedist._step.window import Window
 from safedist._wording import counted, listing, name_ranks
@@ -41,7 +42,7 @@ def pieces(window: Window, reading: Reading, *, with_gradients: bool = True) -> 
         relays = own.relays(with_gradients)
         for index, relay in enumerate(relays):
             if index:
-                own.start.restore_for_next_piece()
+                own.start.restore_for_next_micro_batch()
             yield own.piece(index, relay)._replace(ends_window=is_last and index + 1 == len(relays))
 
 
@@ -78,7 +79,7 @@ class _Pieces:
 
     @contextmanager
     def _trial(self, index: int, relay: Alone) -> Iterator[Terms]:
-        (self.start.restore_for_next_piece if index else self.start.restore)()
+        (self.start.restore_for_next_micro_batch if index else self.start.restore)()
         with self._window.forward(self.piece(index, relay), self._reading) as terms:
             yield terms
 
