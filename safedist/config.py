@@ -56,7 +56,7 @@ class TrainerConfig:
     max_skipped_steps: int = 25
     timeout_seconds: float = 600
     compile: bool | Literal["auto"] = False
-    split_check: Literal["cure", "error", "warn", "off"] = "warn"
+    split_check: Literal["cure", "error", "warn", "off"] = "cure"
     resume_settings: Literal["saved", "new"] | None = "saved"
     ema_decay: float | None = None
     max_time: float | str | None = None

@@ -86,7 +86,7 @@ def test_the_settings_and_their_defaults():
         "recompute": (),
         "shard": "none",
         "shard_blocks": (),
-        "split_check": "warn",
+        "split_check": "cure",
         "resume_settings": "saved",
     }
 
