@@ -23,6 +23,9 @@ class DepthScores(Metric):
         self.add_state("totals", torch.zeros(len(_KEYS), dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("images", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
+    def higher_is_better_for(self, key: str) -> bool | None:
+        return key in ("d1", "d2", "d3") if key in _KEYS else None
+
     def update(self, estimates: Tensor, truths: Tensor) -> None:
         for estimate, truth in zip(estimates, truths, strict=True):
             valid = truth > 0

@@ -15,6 +15,7 @@ class SegmentationScores(Metric):
 
     bare_keys = True
     full_state_update = False
+    higher_is_better = True
     confusion: Tensor
 
     def __init__(self, class_names: Sequence[str]) -> None:
