@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._distributed_c10d import _create_work_from_future
 from torch.autograd.function import BackwardCFunction as PythonNode
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -21,8 +22,13 @@ __all__ = ["BatchNorm", "PythonNode", "tree_leaves", "tree_map_only"]
 multiply_all = torch._foreach_mul_
 copy_all = torch._foreach_copy_
 lerp_all = torch._foreach_lerp_
+zero_all = torch._foreach_zero_
+norms_of_all = torch._foreach_norm
 batch_norm_moments = torch.batch_norm_update_stats
 batch_norm_backward = torch.ops.aten.native_batch_norm_backward
+_functional = torch.ops._c10d_functional
+_tables_of = attrgetter("_modules", "_parameters", "_buffers")
+_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 # Modules and tensors.
@@ -48,6 +54,33 @@ class Inventory:
                 self.buffers += [(buffers, name, value) for name, value in buffers.items() if value is not None]
                 if isinstance(module, BatchNorm):
                     self.batch_norms.append(module)
+        self.buffer_values = list({id(value): value for _, _, value in self.buffers}.values())
+        self._models, self._modules = models, modules
+        self._members = self._present_members()
+
+    def is_current(self, models: list[nn.Module]) -> bool:
+        """It takes no loop in Python."""
+        members = self._present_members()
+        return (
+            tuple(models) == self._models
+            and len(members) == len(self._members)
+            and all(map(is_, members, self._members))
+        )
+
+    def _present_members(self) -> list[Any]:
+        tables = filter(None, chain.from_iterable(map(_tables_of, self._modules)))
+        return list(chain.from_iterable(map(methodcaller("values"), tables)))
+
+
+def check_batch_norm_input(module: BatchNorm, x: Tensor) -> None:
+    module._check_input_dim(x)
+
+
+@cache
+def has_batch_norm_kernels(device: torch.device) -> bool:
+    """Those that SyncBatchNorm uses."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::batch_norm_stats", key)
 
 
 HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
@@ -56,16 +89,17 @@ HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 @contextmanager
 def forwards_replaced(forwards: dict[nn.Module, Any]) -> Iterator[None]:
     """Outside this context the modules are as the user made them, and can be copied, saved and exported."""
-    own = [vars(module).get("forward") for module in forwards]
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+    tables = list(map(vars, forwards))
+    own = list(map(methodcaller("get", "forward"), tables))
+    for table, forward in zip(tables, forwards.values(), strict=True):
+        table["forward"] = forward
     try:
         yield
     finally:
-        for module, previous in zip(forwards, own, strict=True):
-            del vars(module)["forward"]
+        for table, previous in zip(tables, own, strict=True):
+            del table["forward"]
             if previous:
-                vars(module)["forward"] = previous
+                table["forward"] = previous
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -137,7 +171,12 @@ def hooks_held(tables: Iterable[dict[int, Any]]) -> Iterator[None]:
 
 
 def gradient_hooks_held(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
-    return hooks_held(hooks for parameter in parameters for hooks in gradient_hooks(parameter))
+    return hooks_held(gradient_hook_tables(parameters))
+
+
+def gradient_hook_tables(parameters: Iterable[Tensor]) -> list[dict[int, Any]]:
+    """Those that hold a hook."""
+    return list(filter(None, chain.from_iterable(map(_hooks_of, parameters))))
 
 
 # Sharding. DTensor takes a second to import, so it goes by its attribute here.
@@ -281,22 +320,22 @@ def zero_gradient_for(node: Any) -> tuple[torch.autograd.graph.GradientEdge, Ten
 
 
 class Likelihood(NamedTuple):
-    """The arguments of the call of `nll_loss`, or of `cross_entropy`, that made a value."""
+    """The call of `nll_loss`, or of `cross_entropy`, that made a value."""
 
-    node: Any
     is_sum: bool
-    target: Tensor
-    weight: Tensor | None
-    total_weight: Tensor
+    labels: int
+    is_weighted: bool
+    counted: Tensor
+    total_and_count: Callable[[], tuple[Tensor, Tensor]]
 
-    def total_and_count(self) -> tuple[Tensor, Tensor]:
-        """Afresh, since the mean is NaN where every label is ignored."""
-        inputs, node = self.node._saved_self, self.node
-        dtype = torch.promote_types(inputs.dtype, torch.float32)
-        ignored = node._saved_ignore_index - 2**64 * (node._saved_ignore_index >= 2**63)
-        forward = torch.ops.aten.nll_loss2d_forward if "2D" in node.name() else torch.ops.aten.nll_loss_forward
-        weight = None if self.weight is None else self.weight.to(dtype)
-        return forward(inputs.to(dtype), self.target, weight, _SUM, ignored)
+
+def _total_and_count(node: Any) -> tuple[Tensor, Tensor]:
+    """Afresh, since the mean is NaN where every label is ignored."""
+    inputs, weight = node._saved_self, node._saved_weight
+    dtype = torch.promote_types(inputs.dtype, torch.float32)
+    ignored = node._saved_ignore_index - 2**64 * (node._saved_ignore_index >= 2**63)
+    forward = torch.ops.aten.nll_loss2d_forward if "2D" in node.name() else torch.ops.aten.nll_loss_forward
+    return forward(inputs.to(dtype), node._saved_target, None if weight is None else weight.to(dtype), _SUM, ignored)
 
 
 _MEAN, _SUM = 1, 2
@@ -313,9 +352,8 @@ def likelihood_behind(value: Tensor) -> Likelihood | None:
     # Reading what a checkpointed block has saved would replay it.
     if node._saved_reduction not in (_MEAN, _SUM) or node._raw_saved_self.unpack_hook is not None:
         return None
-    return Likelihood(
-        node, node._saved_reduction == _SUM, node._saved_target, node._saved_weight, node._saved_total_weight
-    )
+    facts = node._saved_reduction == _SUM, node._saved_target.numel(), node._saved_weight is not None
+    return Likelihood(*facts, node._saved_total_weight, partial(_total_and_count, node))
 
 
 def creation_number(node: Any) -> int:
@@ -347,18 +385,36 @@ def operations_entered(group: Any) -> int:
     return count
 
 
-class GroupOfOne(dist.ProcessGroup):
-    """A group whose collectives have nothing to do, on any device."""
+def traced_all_gather(own: Tensor, ranks: int, group: str) -> Tensor:
+    return _functional.wait_tensor(_functional.all_gather_into_tensor(own, ranks, group))
 
-    def __init__(self) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg]
 
-    def getBackendName(self) -> str:
-        return "alone"
+def traced_all_reduce(own: Tensor, group: str) -> Tensor:
+    return _functional.wait_tensor(_functional.all_reduce(own, "sum", group))
 
-    def broadcast(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
-        done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(tensors)
-        return _create_work_from_future(done)
 
-    allreduce = broadcast  # type: ignore[assignment]
+# Compiling. Its modules take seconds to import.
+
+
+def inductor(module: Any, inputs: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def example_of(node: Any) -> Tensor:
+    """A tensor without data that stands for the result of a node in torch.compile's graph."""
+    return node.meta["example_value"]
+
+
+@contextmanager
+def compiling_afresh() -> Iterator[None]:
+    """What cannot be traced runs eagerly, and backward compiles with forward, where a failure can be caught."""
+    from torch._dynamo import config as tracing
+    from torch._functorch import config as differentiating
+
+    with (
+        tracing.patch(suppress_errors=True, recompile_limit=64),
+        differentiating.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield

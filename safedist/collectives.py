@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from safedist._parallel.exchanges import exchange
+from safedist._parallel.exchanges import can_trace, exchange, traced_exchange
 from safedist._parallel.forward_pass import current_pass
 from safedist._runtime import world
 from safedist.errors import SafedistError
@@ -21,7 +21,7 @@ __all__ = ["Mean", "all_gather", "all_sum", "process_group"]
 class Mean:
     """A loss term: the sum of all totals over the sum of all counts, across ranks and accumulated batches.
 
-    With no count at all its value is zero. To weight the term, scale its total.
+    With no count at all its value is zero. To weight the term, multiply it by a number.
     """
 
     total: Tensor | float
@@ -37,6 +37,25 @@ class Mean:
                 "Detach it, or return all_sum(total) / all_sum(count)."
             )
 
+    def __mul__(self, factor: Tensor | float) -> "Mean":
+        return NotImplemented if isinstance(factor, Mean) else Mean(self.total * factor, self.count)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Tensor | float) -> "Mean":
+        return NotImplemented if isinstance(divisor, Mean) else Mean(self.total / divisor, self.count)
+
+    def __neg__(self) -> "Mean":
+        return Mean(-self.total, self.count)
+
+    def __add__(self, other: Any) -> NoReturn:
+        raise SafedistError(
+            "a Mean has no value until all ranks' counts are known, so nothing can be added to it.\n"
+            "Return the terms in a dict, and safedist adds them: {'first': Mean(...), 'second': ...}."
+        )
+
+    __radd__ = __sub__ = __rsub__ = __add__
+
 
 def all_gather(x: Tensor) -> Tensor:
     """All ranks' rows in rank order. Lengths may differ or be zero. Differentiable."""
@@ -50,11 +69,21 @@ def all_sum(x: Tensor) -> Tensor:
     return _across_ranks(x, gather=False)
 
 
-@torch.compiler.disable
 def _across_ranks(x: Tensor, gather: bool) -> Any:
-    current_pass().mixes_samples = True
-    if current_pass().relay is not None:
-        return current_pass().relay.exchange(torch.as_tensor(x), gather)
+    own = current_pass()
+    own.mixes_samples = True
+    if torch.compiler.is_compiling() and own.relay is None and isinstance(x, Tensor) and own.route is not None:
+        if len(own.route.sizes) == 1:
+            return x
+        if can_trace(x, gather):
+            return traced_exchange(x, gather)
+    return _eagerly(x, gather)
+
+
+@torch.compiler.disable
+def _eagerly(x: Tensor, gather: bool) -> Any:
+    if (relay := current_pass().relay) is not None:
+        return relay.exchange(torch.as_tensor(x), gather)
     if world.size() == 1:
         return x
     # The dry run follows values from one operation to the next, and should see this as one.

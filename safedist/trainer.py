@@ -66,9 +66,9 @@ class SafeTrainer:
         self.__evaluator, self.__leaks = Evaluator(state, metrics), LeakWatch(state.device)
         if val_loader is not None:
             self.__evaluator.feeds_for(val_loader, "val_loader", keep=True)
-        self.__stepper, self.__updater = Stepper(state), Updater(state, requests, journal)
+        self.__stepper, self.__updater = Stepper(state), Updater(state.plans, requests, journal, state.average)
         self.__inspector = Inspector(state, self.__stepper, journal, requests, self.__evaluator.feeds.values())
-        self.__loop = Loop(state, self.__stepper, journal, requests)
+        self.__loop = Loop(state, self.__stepper, self.__updater, journal, requests)
         if state.average:
             self.ema_model = state.average.model
         state.streams.start()
@@ -160,14 +160,13 @@ class SafeTrainer:
             if step.stand_in:
                 step.stand_in(window)
                 return True
-            self.__inspector.before_update(window)
-            update = self.__updater.update(window, combine, closure)
-            step.requests = update.ledger.requests
-            label = self.__state.optimizers.label(optimizer)
-            self.__journal.note_update(
-                window.step, label, update.ledger.losses, update.gradient_norm, update.is_non_finite
-            )
-            self.__loop.watcher.after_update(window, update.ledger.losses)
+            update = None
+            while update is None:
+                self.__inspector.before_update(window)
+                update = self.__updater.update(window, combine, closure)
+            step.requests = update.roll.requests
+            if update.results:
+                self.__loop.watcher.after_update(window, update.results.losses)
             self.__inspector.after_update(window, update)
         return update.applied
 
@@ -204,7 +203,9 @@ class SafeTrainer:
 
     def log(self, name: str, value: Any) -> None:
         """Records a number for the next line of the log, averaged over the ranks that gave one, or a picture."""
-        if current_pass().mode != "rehearsal":
+        if torch.compiler.is_compiling():
+            current_pass().logged.append((name, value.detach() if isinstance(value, Tensor) else value))
+        elif current_pass().mode != "rehearsal":
             self.__journal.log(name, value, self.step, current_pass().samples)
 
     def stop(self) -> None:
@@ -279,7 +280,7 @@ class SafeTrainer:
     # For the command line.
 
     def _watch(self, make_watcher: Callable[[RunState], Watcher]) -> None:
-        self.__loop.watcher = make_watcher(self.__state)
+        self.__loop.watcher, self.__updater.may_defer = make_watcher(self.__state), False
 
     def _running(self) -> AbstractContextManager[None]:
         return self.__state.running()

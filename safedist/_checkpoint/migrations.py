@@ -8,7 +8,6 @@ _MOVING = {"last_epoch", "_step_count", "best", "num_bad_epochs", "cooldown_coun
 
 def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     for _, history in old["plans"]:
-        history["has_idle_parameters"] = history.pop("find_unused_parameters")
         history["terms"] = [[group, name, "mean" if is_mean else "scalar"] for group, name, is_mean in history["terms"]]
     schedulers = old["schedulers"]
     optimizers = {name: old[name] for name in ("optimizers", "schedulers", "updated_this_epoch")} | {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from safedist._checks.modules import modules_that_take_hooks, owner_of
 from safedist._data.parts import tensors_in
-from safedist._parallel.forward_pass import Backward
+from safedist._parallel.backward_pass import backward
 from safedist._parallel.strategy import take_gradients
 from safedist._runtime.communication import gather_objects
 from safedist._step.micro_batches import pieces
@@ -33,7 +33,7 @@ class _Symptoms:
 def explain_divergence(window: Window) -> SafedistError:
     symptoms, plan = _Symptoms(), window.plan
     # The scale has already been halved.
-    scale = plan.fp16_scale * 2 if window.precision == "fp16" else 1.0
+    scale = window.scaler.fp16_scale * 2 if window.precision == "fp16" else 1.0
     with rehearsing(window), uncompiled(), _watching(window.program, symptoms):
         for part in pieces(window, plan.reading):
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
@@ -41,7 +41,7 @@ def explain_divergence(window: Window) -> SafedistError:
                 for key in plan.terms:
                     term, symptoms.first_gradient = terms.get(key), None
                     take_gradients(window.inventory.parameters)
-                    Backward(terms.roots(key, scale)).run(retain_graph=True)
+                    backward(terms.roots(key, scale), retain_graph=True)
                     if term and not math.isfinite(value := float(term.local_value.detach())):
                         facts.append(f"the term {key.name} is {value}")
                     elif term and symptoms.first_gradient:
@@ -50,8 +50,8 @@ def explain_divergence(window: Window) -> SafedistError:
             symptoms.facts += facts if part.samples else []
     lines = "".join(f"\n  {line}" for line in _summarise(gather_objects("the causes of divergence", symptoms)))
     return SafedistError(
-        f"{plan.skipped_in_a_row} updates in a row were skipped, up to step {window.step}, because the loss or its "
-        f"gradient was non-finite (max_skipped_steps).{lines}\n"
+        f"{window.scaler.skipped_in_a_row} updates in a row were skipped, up to step {window.step}, because the loss "
+        f"or its gradient was non-finite (max_skipped_steps).{lines}\n"
         "Check the data, and any log, sqrt or division near zero. Try a lower learning rate, max_grad_norm or bf16."
     )
 

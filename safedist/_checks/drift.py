@@ -36,8 +36,8 @@ _ANY_CAUSE = (
 class DriftWatch:
     """Compares after the first step, every hundred, before each checkpoint, and when something gives it a doubt."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state = state
+    def __init__(self, state: RunState, fresh_doubts: set[str]) -> None:
+        self._state, self._fresh_doubts = state, fresh_doubts
         self._doubts: set[str] = set()
         self._sightings: Counter[str] = Counter()
         self._is_first_step = True
@@ -45,7 +45,7 @@ class DriftWatch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        now.doubts.clear()
+        self._fresh_doubts.clear()
         if world.size() == 1:
             yield
             return
@@ -71,7 +71,7 @@ class DriftWatch:
         # A sound program may give the same doubt at every step, so the checks thin out: the 1st time, 2nd, 4th, ...
         self._sightings[cause] += 1
         if self._sightings[cause].bit_count() == 1:
-            now.doubts.add(cause)
+            self._fresh_doubts.add(cause)
 
     def after_step(self, is_in_doubt: bool) -> None:
         if is_in_doubt or self._is_first_step or now.step % _STEPS_BETWEEN_CHECKS == 0:
@@ -79,8 +79,8 @@ class DriftWatch:
             self.compare()
 
     def compare(self) -> None:
-        self._doubts |= now.doubts
-        now.doubts.clear()
+        self._doubts |= self._fresh_doubts
+        self._fresh_doubts.clear()
         parameters = dict(self._state.model.named_parameters())
         if world.size() == 1 or not parameters:
             return

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from safedist._checks.dataflow import Dataflow, Path
 from safedist._compat import local, unseen_by_modes
 from safedist._data.parts import Part
-from safedist._parallel.forward_pass import Backward, current_pass
+from safedist._parallel.backward_pass import backward, reaches_every_collective
+from safedist._parallel.forward_pass import Exchange, current_pass
 from safedist._parallel.strategy import take_gradients
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects
@@ -20,7 +21,7 @@ from safedist._step.micro_batches import learn_side_effects, pieces
 from safedist._step.optimizers import refuse_foreign_tensors
 from safedist._step.plan import Plan
 from safedist._step.rehearsal import rehearsing, uncompiled
-from safedist._step.terms import TermKey
+from safedist._step.terms import Reading, TermKey
 from safedist._step.window import Window
 
 
@@ -55,6 +56,9 @@ class Observation:
     """Parameters whose gradient is zero only because other weights start at zero."""
     mixes_samples: bool = False
     keys: set[TermKey] = field(default_factory=set)
+    exchanges: set[tuple[Exchange, ...]] = field(default_factory=set)
+    """Each sequence of `all_gather` and `all_sum` that a pass has made."""
+    is_regular: bool = True
 
     def absorb(self, other: "Observation", label: str | None = None) -> None:
         for name, theirs in other.terms.items():
@@ -64,11 +68,16 @@ class Observation:
             ours.is_detached &= theirs.is_detached
             ours.count += theirs.count
         self.keys |= other.keys
+        self.exchanges |= other.exchanges
+        self.is_regular &= other.is_regular
         self.trained |= other.trained
         self.mixes_samples |= other.mixes_samples
         self.last_use = other.last_use | self.last_use
         self.exits = other.exits | self.exits
         self.awaiting_zero_weights |= other.awaiting_zero_weights
+
+    def count_of_sole_term(self) -> float:
+        return (next(iter(self.terms.values())).count if len(self.terms) == 1 else 0.0) or 1.0
 
     def best_reach(self, parameter: str) -> Reach:
         return max((term.reach.get(parameter, Reach.NONE) for term in self.terms.values()), default=Reach.NONE)
@@ -81,51 +90,56 @@ def dry_run(window: Window) -> tuple[Plan, Observation]:
         id(parameter) for parameter in window.program.optimizers.tensors(window.optimizer) if parameter.requires_grad
     }
     parameters = {name: value for name, value in window.program.model.named_parameters() if id(value) in ids}
-    plan = Plan()
     with phase("in the dry run"):
         learn_side_effects(window)
-        observation = _observe(parameters, window, plan)
+        observation = _observe(parameters, window)
         zero = {name for name in parameters if observation.best_reach(name) == Reach.ZERO}
         if zero:
             # LoRA, zero-initialised residual blocks and gates all start with zero gradients, and are healthy.
             with _zero_weights_nudged(window.program.model):
-                nudged = _observe(parameters, window, Plan())
+                nudged = _observe(parameters, window)
             observation.awaiting_zero_weights = {name for name in zero if nudged.best_reach(name) > Reach.ZERO}
-    plan.has_idle_parameters = any(observation.best_reach(name) == Reach.NONE for name in parameters)
-    plan.mixes_samples = observation.mixes_samples
-    if len(plan.terms) == 1:
-        plan.expected_count = observation.terms[plan.terms[0].name].count or 1.0
+    plan = Plan(
+        terms=tuple(sorted(observation.keys)),
+        mixes_samples=observation.mixes_samples,
+        idle=frozenset(own for name, own in parameters.items() if observation.best_reach(name) == Reach.NONE),
+        exchanges=min(observation.exchanges) if len(observation.exchanges) == 1 else (),
+        is_regular=observation.is_regular,
+    )
     return plan, observation
 
 
-def _observe(parameters: dict[str, nn.Parameter], window: Window, plan: Plan) -> Observation:
+def _observe(parameters: dict[str, nn.Parameter], window: Window) -> Observation:
     own, merged = Observation(trained=set(parameters)), Observation()
     with rehearsing(window), uncompiled():
-        for part in pieces(window, plan.reading):
-            observed = _observe_part(parameters, window, part, plan)
+        for part in pieces(window, Reading()):
+            observed = _observe_part(parameters, window, part)
             if part.samples:
                 own.absorb(observed)
     for observed in gather_objects("the dry run's results", own):
         merged.absorb(observed)
-    plan.add_terms(merged.keys)
     return merged
 
 
-def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Part, plan: Plan) -> Observation:
+def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Part) -> Observation:
     flow = Dataflow({name: window.strategy.in_graph(parameter) for name, parameter in parameters.items()})
     watching = window.strategy.watching_gradients(list(parameters.values()), _reach_of)
     observation = Observation(last_use=flow.last_use)
-    with watching as take_reaches, window.forward(part, plan.reading, flow) as terms:
+    with watching as take_reaches, window.forward(part, Reading(), flow) as terms:
         keys = observation.keys = {*terms, *terms.carried} if part.samples else set()
         if part.relay is None:
             # Every rank goes through every term, because another rank's backward may need this one's collectives.
             keys = {key for keys in gather_objects("the dry run's terms", keys) for key in keys}
-        observation.mixes_samples = current_pass().mixes_samples
+        observation.mixes_samples, observation.exchanges = (
+            current_pass().mixes_samples,
+            {tuple(current_pass().exchanges)},
+        )
+        observation.is_regular = reaches_every_collective(root for key in terms for root in terms.roots(key))
         for key in sorted(keys):
             term = terms.get(key)
             take_gradients(window.inventory.parameters)
             take_reaches()
-            Backward(terms.roots(key)).run(retain_graph=True)
+            backward(terms.roots(key), retain_graph=True)
             reaches = zip(parameters, take_reaches(), strict=True)
             trace = TermTrace({name: max(own, default=Reach.NONE) for name, own in reaches})
             if term:

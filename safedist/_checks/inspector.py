@@ -47,10 +47,12 @@ class Inspector:
         plan, observation = self._dry_run_that_fits(window)
         if window.optimizer in state.plans:
             # A resumed run has heard the findings, and only had to learn what its loss changes.
+            state.plans[window.optimizer] = window.plan = plan.resumed_as(window.plan)
             self._rehearsed.add(window.optimizer)
             return
         GradientMap.of(state, observation).act_on(state.config.unused_parameters, with_orphans=not state.plans)
         state.plans[window.optimizer] = window.plan = plan
+        window.scaler.expected_count = observation.count_of_sole_term()
         self._rehearsed.add(window.optimizer)
         self._mention_short_reach(window, observation)
         self._observed.absorb(observation, state.optimizers.label(window.optimizer))
@@ -61,7 +63,7 @@ class Inspector:
 
     def after_update(self, window: Window, update: Update) -> None:
         state = self._state
-        if update.is_non_finite and state.plans[window.optimizer].skipped_in_a_row >= state.config.max_skipped_steps:
+        if update.is_non_finite and window.scaler.skipped_in_a_row >= state.config.max_skipped_steps:
             raise explain_divergence(window)
         self._splits.after_update(window, update)
 

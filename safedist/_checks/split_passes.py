@@ -14,7 +14,8 @@ from safedist._checks.exact_mode import in_float64, widened
 from safedist._checks.frozen_rng import FrozenRNG, unfrozen_marks
 from safedist._compat import BatchNorm, Inventory, is_sharded, unseen_by_modes
 from safedist._data.parts import Part, count_samples, tensors_in
-from safedist._parallel.forward_pass import Backward, current_pass
+from safedist._parallel.backward_pass import backward
+from safedist._parallel.forward_pass import current_pass
 from safedist._parallel.strategy import take_gradients
 from safedist._parallel.sync_batch_norm import GlobalBatchNorm
 from safedist._run.state import RunState
@@ -188,7 +189,7 @@ def _measure(
             roots = [root for root in (total, terms.carried.get(key)) if root is not None]
             gradient = torch.zeros(())
             if trial.with_gradients:
-                Backward(roots).run(retain_graph=True)
+                backward(roots, retain_graph=True)
                 gradient = _joined(parameters, take_probes(), window.device)
             if piece.samples:
                 # Without gradients, a piece's results are constants.

@@ -78,15 +78,15 @@ class SplitWatch:
         """When a term first appears, a module with buffers first runs on only some ranks, or a batch has lost rows."""
         if not self._is_on(window) or all(part.total == 1 for part in window.parts):
             return
-        name, ledger = window.optimizer, update.ledger
+        name, roll = window.optimizer, update.roll
         # A compiled graph hides a cross-entropy that the check, which runs eagerly, has read as one.
-        read = {key.name for key in ledger.values if key.kind != "scalar"}
-        opaque = {(name, key.name) for key in ledger.values if key.name not in read} & self._inferred - self._opaque
+        read = {key.name for key in roll.terms if key.kind != "scalar"}
+        opaque = {(name, key.name) for key in roll.terms if key.name not in read} & self._inferred - self._opaque
         self._opaque |= opaque
-        new_terms = [key.name for key in ledger.values if self._is_new((name, key.name))]
+        new_terms = [key.name for key in roll.terms if self._is_new((name, key.name))]
         has_buffers = len(window.inventory.buffers) > 3 * len(window.inventory.batch_norms)
-        is_surprise = ledger.requests.lost_rows or (
-            has_buffers and self._is_new((name, ledger.partly_idle)) and bool(ledger.partly_idle)
+        is_surprise = roll.requests.lost_rows or (
+            has_buffers and self._is_new((name, update.partly_idle)) and bool(update.partly_idle)
         )
         is_here = self._requests.lost_rows or any(key.name in new_terms for key in update.own_terms)
         self._requests.lost_rows = False

@@ -67,7 +67,7 @@ def compare(program: Program, folder: Path, steps: int) -> Verdict:
         lines.extend([f"{stage.name}: {text}"] * bool(stage.tables))
         try:
             if same:
-                DriftWatch(state).compare()
+                DriftWatch(state, set()).compare()
         except SafedistError as error:
             same = False
             lines.append(f"But {error}")
@@ -110,7 +110,14 @@ class _Recorder(Watcher):
         config, never = state.config, sys.maxsize
         ends: Any = {name: max(end, steps) for name in ("max_steps", "max_epochs") if (end := getattr(config, name))}
         state.config = state.program.config = replace(
-            config, precision="fp32", split_check="off", max_time=None, eval_every=never, checkpoint_every=never, **ends
+            config,
+            precision="fp32",
+            compile=False,
+            split_check="off",
+            max_time=None,
+            eval_every=never,
+            checkpoint_every=never,
+            **ends,
         )
         for module in (*state.program.modules.values(), *([state.average.model] if state.average else [])):
             module.double()

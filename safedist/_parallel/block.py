@@ -132,9 +132,8 @@ class Block:
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         if any(map(self._must_be_copied, tensors)):
             output = tree_map_only(Tensor, lambda own: own.clone() if self._must_be_copied(own) else own, output)
-        first = self._first_nodes.pop()
+        self._first_nodes.pop()
         if not is_replaying():
-            current_pass().spans.append((first, next_creation_number(), self))
             for tensor in (tensor for tensor in tensors if tensor.grad_fn):
                 tensor.register_hook(self._stay_if_differentiated_again)
         # Else autocast would keep a copy of every block's weights.

@@ -20,7 +20,6 @@ from safedist._compat import (
     gradient_hooks_held,
     is_sharded,
     local,
-    multiply_all,
     reduce_what_is_left,
     storage_number,
 )
@@ -29,21 +28,17 @@ from safedist._parallel.blocks import matching_modules, repeated_blocks
 from safedist._parallel.divisibility import family_of, holding
 from safedist._parallel.rows import blocks_by_storage, with_rows
 from safedist._parallel.sparse import sparse_weights
-from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradients
+from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradients, total_norm
 from safedist._parallel.transport import Transport
 from safedist._parallel.zero1 import Owned
 from safedist._runtime import world
-from safedist._runtime.activity import now
 from safedist._runtime.communication import (
-    any_rank,
-    gather_objects,
     proceed_together,
     require_agreement,
     sum_in_place,
     taking_requests,
 )
-from safedist._runtime.notices import warn
-from safedist._wording import by_ranks, counted, listing
+from safedist._wording import counted, listing
 from safedist.errors import SafedistError
 
 _Plan = dict[str, tuple[nn.Module, dict[str, nn.Parameter]]]
@@ -227,27 +222,9 @@ class Sharded(Owned):
 
     # An update.
 
-    def reducer(self, parameters: list[nn.Parameter], has_idle_parameters: bool) -> Reducer:
-        whole = super().reducer(
-            [parameter for parameter in parameters if not is_sharded(parameter)], has_idle_parameters
-        )
+    def reducer(self, parameters: list[nn.Parameter], idle: frozenset[Tensor]) -> Reducer:
+        whole = super().reducer([parameter for parameter in parameters if not is_sharded(parameter)], idle)
         return _BlockReducer(whole, list(filter(is_sharded, parameters)), self._blocks, self._root, self._reset)
-
-    def clip(self, parameters: list[nn.Parameter]) -> Tensor | None:
-        if (limit := self._config.max_grad_norm) is None:
-            return None
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        rows, whole = (
-            nn.utils.get_total_norm([local(own) for own in gradients if is_sharded(own) == kind])
-            .to(self._device, torch.float64, non_blocking=True)
-            .square()
-            for kind in (True, False)
-        )
-        norm = (sum_in_place(rows, "gradients") + whole).sqrt()
-        if gradients:
-            # As clip_grad_norm_ has it.
-            multiply_all(list(map(local, gradients)), (limit / (norm + 1e-6)).clamp(max=1))
-        return norm
 
     def _has_one_owner(self, parameter: Tensor) -> bool:
         return not is_sharded(parameter) and super()._has_one_owner(parameter)
@@ -339,7 +316,7 @@ class _BlockReducer(Reducer):
 
     def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
         with gradient_hooks_held(self._sharded):
-            self._whole.backward(terms, is_last=is_last, retain_graph=retain_graph)
+            self._whole.backward(terms, is_last=False, retain_graph=retain_graph)
             if any(block.has_gradients for block in self._blocks):
                 reduce_what_is_left(self._root)
 
@@ -352,22 +329,19 @@ class _BlockReducer(Reducer):
         gradients = (parameter.grad for parameter in self._sharded)
         return self._whole.wait() + [local(gradient) for gradient in gradients if gradient is not None]
 
-    def on_all_ranks(self, holds: bool) -> bool:
-        skipped = [block.name for block in self._blocks if block.was_called_elsewhere and not block.was_called]
-        fails, is_news = any_rank("the gradients' rows", not holds, bool(skipped) and not self._has_named_skips)
-        if is_news:
-            self._has_named_skips = True
-            everyones = gather_objects("the skipped blocks", listing(skipped, most=3))
-            skips = "; ".join(f"{ranks} skipped {names}" for ranks, names in by_ranks(everyones) if names)
-            warn(
-                f"at step {now.step}, the ranks called different sharded blocks: {skips}. The result is right, but "
-                "they then wait for each other.\nFor speed, give shard_blocks the blocks that every rank calls."
-            )
-        return not fails
+    def norm(self, gradients: list[Tensor]) -> Tensor:
+        rows = {storage_number(own.grad) for own in self._sharded if own.grad is not None}
+        own, whole = (
+            total_norm([local(g) for g in gradients if (storage_number(g) in rows) == kind])
+            .to(self._sharded[0].device)
+            .square()
+            for kind in (True, False)
+        )
+        return (sum_in_place(own, "gradients") + whole).sqrt()
 
-    def hand_over(self, unused: list[bool], *, copy: bool = False) -> None:
+    def hand_over(self, unused: list[bool]) -> None:
         count = len(self._whole.parameters)
-        self._whole.hand_over(unused[:count], copy=copy)
+        self._whole.hand_over(unused[:count])
         # Zeros are not None: weight decay would move a parameter that no rank used.
         take_gradients(
             parameter for parameter, is_unused in zip(self._sharded, unused[count:], strict=True) if is_unused

@@ -44,8 +44,8 @@ class SparseReducer(Reducer):
     def wait(self) -> list[Tensor]:
         return self._dense.wait() + [parameter.grad for parameter in self._sparse if parameter.grad is not None]
 
-    def hand_over(self, unused: list[bool], *, copy: bool = False) -> None:
-        self._dense.hand_over(unused[: len(self._dense.parameters)], copy=copy)
+    def hand_over(self, unused: list[bool]) -> None:
+        self._dense.hand_over(unused[: len(self._dense.parameters)])
 
 
 def _summed(parameter: nn.Parameter) -> Tensor | None:

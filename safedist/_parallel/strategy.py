@@ -2,18 +2,29 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safedist._compat import Inventory, gradient_hooks_held
-from safedist._parallel.forward_pass import Backward
+from safedist._compat import Inventory, gradient_hooks_held, norms_of_all
+from safedist._parallel.backward_pass import backward
 from safedist._runtime.fingerprints import tensor_fingerprint
 from safedist.config import TrainerConfig
 
 Summary = TypeVar("Summary")
+
+
+@dataclass
+class Surprises:
+    """What a reducer has met on this rank, for the update to act on."""
+
+    has_late_gradient: bool = False
+    """One came after its bucket had been filled, so the sum is void."""
+    was_cast: bool = False
 
 
 class Reducer:
@@ -29,7 +40,7 @@ class Reducer:
         """Adds this rank's gradients. The last backward of an update may start their sum."""
         # A hook is meant for the whole gradient, and gets it later.
         with gradient_hooks_held(self.parameters):
-            Backward(terms).run(retain_graph=retain_graph)
+            backward(terms, retain_graph=retain_graph)
 
     def start_sum(self) -> list[bool]:
         """Returns which parameters were idle on this rank."""
@@ -39,11 +50,11 @@ class Reducer:
         """Tensors that hold all the summed gradients, and may be changed in place."""
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
-    def on_all_ranks(self, holds: bool) -> bool:
-        """Whether something that holds of this rank's summed gradients holds of them all."""
-        return holds
+    def norm(self, gradients: list[Tensor]) -> Tensor:
+        """Of the whole summed gradient, of which these are this rank's tensors."""
+        return total_norm(gradients)
 
-    def hand_over(self, unused: list[bool], *, copy: bool = False) -> None:
+    def hand_over(self, unused: list[bool]) -> None:
         """Gives each parameter a gradient that its user may keep or change, or None if no rank used it."""
 
 
@@ -53,6 +64,7 @@ class Strategy:
 
     def __init__(self, model: nn.Module, config: TrainerConfig, device: torch.device) -> None:
         self._model, self._config, self._device = model, config, device
+        self.surprises = Surprises()
 
     # The start.
 
@@ -103,13 +115,8 @@ class Strategy:
 
     # An update.
 
-    def reducer(self, parameters: list[nn.Parameter], has_idle_parameters: bool) -> Reducer:
+    def reducer(self, parameters: list[nn.Parameter], idle: frozenset[Tensor]) -> Reducer:
         return Reducer(parameters)
-
-    def clip(self, parameters: list[nn.Parameter]) -> Tensor | None:
-        """Returns the norm of the gradients before clipping."""
-        limit = self._config.max_grad_norm
-        return None if limit is None else nn.utils.clip_grad_norm_(parameters, limit)
 
     def step(self, optimizer: Optimizer, *closure: Any) -> None:
         optimizer.step(*closure)
@@ -134,10 +141,34 @@ def held_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """Finite only if every element is. It does not wait for the device."""
+    if not gradients:
+        return torch.zeros((), dtype=torch.float64)
+    first = gradients[0]
+    if (
+        first.is_cpu
+        or any(map(attrgetter("is_sparse"), gradients))
+        or len(set(map(attrgetter("dtype"), gradients))) > 1
+    ):
+        norms = [_norm(own.coalesce().values() if own.is_sparse else own) for own in gradients]
+    else:
+        # Squares of finite numbers may overflow in their own dtype.
+        norms = list(norms_of_all(gradients, 2, torch.complex128 if first.is_complex() else torch.float64))
+    return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def _norm(values: Tensor) -> Tensor:
+    # On the CPU, widening first would take several times as long, and looking at the result costs nothing.
+    if values.is_cpu and values.dtype == torch.float32 and (norm := torch.linalg.vector_norm(values)).isfinite():
+        return norm.double()
+    return torch.linalg.vector_norm(values, dtype=torch.complex128 if values.is_complex() else torch.float64)
+
+
 def take_gradients(parameters: Iterable[Tensor]) -> list[Tensor | None]:
-    gradients = []
+    parameters = list(parameters)
+    gradients = [parameter.grad for parameter in parameters]
     for parameter in parameters:
-        gradients.append(parameter.grad)
         parameter.grad = None
     return gradients
 

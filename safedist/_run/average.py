@@ -32,7 +32,7 @@ class MovingAverage:
             average.detach().copy_(tensor.detach())
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, applied: Tensor | None = None) -> None:
         if not self._updates:
             self.restart()
         else:

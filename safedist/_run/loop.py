@@ -18,15 +18,19 @@ from safedist._runtime.communication import any_rank, barrier
 from safedist._runtime.memory import describe_holdings
 from safedist._runtime.notices import warn
 from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
+from safedist._step.update import Updater
 
 
 class Loop:
-    def __init__(self, state: RunState, stepper: Stepper, journal: Journal, requests: Requests) -> None:
+    def __init__(
+        self, state: RunState, stepper: Stepper, updater: Updater, journal: Journal, requests: Requests
+    ) -> None:
         self.watcher, self.checkpointer = Watcher(), checkpointer_for(state)
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.is_scoring = False
         self._state, self._stepper, self._journal, self._requests = state, stepper, journal, requests
-        self._progress, self._drift = state.progress, DriftWatch(state)
+        self._progress, self._drift = state.progress, DriftWatch(state, requests.doubts)
+        self._updater = updater
         self._has_run = False
 
     @contextmanager
@@ -67,10 +71,11 @@ class Loop:
                 state.trainer.train_step([part.batch for part in parts])
                 if step.requests is None:
                     self._drift.note_step_without_update()
-                # The ledger has carried the requests, unless the user's code ran after it.
+                # The roll call has carried the requests, unless the user's code ran after it.
                 requests = self._agree() if is_custom or step.requests is None else step.requests
             progress.count_step(len(parts), parts[-1].is_last)
             now.step, progress.stop_requested = progress.step, requests.stop
+            self._updater.settle(wait=False)
             self._call_hooks("step")
         self._journal.note_step(progress.step, progress.epoch, sum(part.total for part in parts), waited)
         self.checkpointer.report_failure()
@@ -84,6 +89,8 @@ class Loop:
         """Evaluates, ends the epoch and saves, as far as each is due."""
         state, progress, config = self._state, self._progress, self._state.config
         is_best, ends_epoch = False, progress.epoch_is_over
+        if ends_epoch or progress.is_due(config.eval_every) or progress.is_due(config.checkpoint_every):
+            self._updater.settle()
         if state.trainer.val_loader is not None and progress.is_due(config.eval_every):
             self._score()
             if (score := progress.monitored(config)) is not None:
@@ -111,6 +118,7 @@ class Loop:
             self._score()
 
     def finish(self, *, with_checkpoint: bool) -> None:
+        self._updater.settle()
         self._state.optimizers.eval()
         self._drift.compare()
         self.checkpointer.finish(with_checkpoint=with_checkpoint)
@@ -143,11 +151,13 @@ class Loop:
 
     def _write_line(self, scores: Mapping[str, float] | None) -> None:
         progress = self._progress
+        self._updater.settle()
         self._journal.write_line(progress.step, progress.epoch, self._state.optimizers.learning_rates(), scores)
 
     def _agree(self) -> Requests:
         own = self._requests
-        return Requests(*any_rank("the end of a step", own.wants_stop, own.interrupt, bool(now.doubts)))
+        stop, interrupt, doubt = any_rank("the end of a step", own.wants_stop, own.interrupt, bool(own.doubts))
+        return Requests(stop, interrupt, doubt)
 
     def _leave(self) -> None:
         # After stop() the next fit goes on inside the epoch, which a loader with a state could not give again.

@@ -55,10 +55,7 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
             optimizers.move_state_to_parameters()
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
         optimizers.require_equal_settings()
-    state = RunState(config, device, model, strategy, optimizers, feed, trainer)
-    if config.compile is True:
-        model.compile()
-    return state
+    return RunState(config, device, model, strategy, optimizers, feed, trainer)
 
 
 def _best_precision(device: torch.device) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from safedist._compat import Inventory
@@ -10,6 +11,7 @@ from safedist._data.feed import measure_parts
 from safedist._data.parts import Part, note_size
 from safedist._parallel.blocks import matching_modules
 from safedist._parallel.forward_pass import new_pass
+from safedist._run.setup import planned_steps
 from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import phase
@@ -18,6 +20,8 @@ from safedist._step.plan import Plan
 from safedist._step.recompute import recomputing
 from safedist._step.window import Window
 from safedist.errors import SafedistError
+
+_LEAST_STEPS_TO_COMPILE = 2000
 
 
 @dataclass
@@ -53,13 +57,19 @@ class Stepper:
         self._state = state
         self._recomputed = list(matching_modules(state.model, state.config.recompute, "recompute").values())
 
+    @cached_property
+    def _compiles(self) -> bool:
+        if (wish := self._state.config.compile) != "auto":
+            return bool(wish)
+        return self._state.device.type != "cpu" and (planned_steps(self._state) or 0) >= _LEAST_STEPS_TO_COMPILE
+
     @contextmanager
     def stepping(
         self, parts: list[Part], *, is_custom: bool = True, stand_in: Callable[[Window], None] | None = None
     ) -> Iterator[Step]:
         try:
             with self._state.running():
-                inventory = Inventory(*self._state.program.modules.values())
+                inventory = self._state.program.inventory()
                 self.current = Step(parts, None if is_custom else inventory, stand_in)
                 self._state.optimizers.train()
                 with (
@@ -89,7 +99,7 @@ class Stepper:
             pairs = zip(step.parts, batches, strict=True)
             parts = [part if batch is part.batch else part._replace(batch=batch, origin=None) for part, batch in pairs]
             parts = [part._replace(largest=part.largest or -(-part.total // world.size())) for part in parts]
-            inventory = step.inventory or Inventory(*state.program.modules.values())
+            inventory = step.inventory or state.program.inventory()
             window = Window(
                 program=state.program,
                 loss_fn=loss_fn,
@@ -99,7 +109,8 @@ class Stepper:
                 precision=state.config.precision,
                 step=state.progress.step,
                 micro_batch_size=state.micro_batch_size,
-                has_fields_only=state.feed.has_fields_only,
+                scaler=state.plans.scalers[optimizer],
+                compiles=self._compiles,
                 is_custom=step.inventory is None,
                 plan=state.plans.get(optimizer) or Plan(mixes_samples=True),
             )

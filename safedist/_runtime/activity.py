@@ -35,8 +35,6 @@ class Activity:
     phase: str | None = None
     is_compiling: bool = False
     """All ranks compile at the same step, and one may take minutes longer than another."""
-    doubts: set[str] = field(default_factory=set)
-    """What has happened here that may have set the ranks' weights apart."""
     latest_work: Any = None
     awaited: Collective | None = None
     collectives_entered: dict[str, int] = field(default_factory=dict)

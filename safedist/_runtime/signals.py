@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -26,6 +26,8 @@ class Requests:
     lost_rows: bool = False
     """Whether a batch has fewer rows than it was given samples."""
     deadline: float = math.inf
+    doubts: set[str] = field(default_factory=set)
+    """What has happened on this rank that may have set the ranks' weights apart."""
 
     @property
     def wants_stop(self) -> bool:

@@ -3,75 +3,120 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
-from safedist._compat import gradient_hooks, local, multiply_all
+from safedist._compat import gradient_hook_tables, gradient_hooks, local, multiply_all
 from safedist._parallel.strategy import Reducer, put_gradients, take_gradients
 from safedist._runtime import world
-from safedist._runtime.activity import now, phase
+from safedist._runtime.activity import phase
 from safedist._runtime.randomness import shared_stream
+from safedist._step.ledger import Results
 from safedist._step.terms import TermKey
+from safedist._step.weighting import times
+from safedist._step.window import Window
 from safedist.errors import SafedistError
 
 Combine = Callable[[Tensor], Tensor]
 
 
 class Gradients:
-    def __init__(self, reducer: Reducer, seed: int, device: torch.device) -> None:
-        self.idle: list[bool] = []
-        """On this rank."""
-        self._reducer, self._seed, self._device = reducer, seed, device
+    def __init__(self, window: Window, reducer: Reducer) -> None:
+        self.reducer, self._window = reducer, window
         self._summed: list[Tensor] = []
+        self._factor: Tensor | float = 1.0
+        self._is_on_its_way = False
         reducer.begin()
 
     def can_take(self, groups: list[str]) -> bool:
         return True
 
+    def are_final(self) -> bool:
+        """Whether none of the user's code comes between their sum and the optimizer."""
+        return not gradient_hook_tables(self.reducer.parameters)
+
     def backward(self, weighted: dict[TermKey, Tensor], is_last: bool) -> None:
-        self._reducer.backward(weighted.values(), is_last=is_last)
+        self.reducer.backward(weighted.values(), is_last=is_last)
 
-    def start_sum(self) -> None:
-        self.idle = self._reducer.start_sum()
+    def start_sum(self) -> list[bool]:
+        """Returns which parameters were idle on this rank."""
+        self._is_on_its_way = True
+        return self.reducer.start_sum()
 
-    def wait(self) -> list[Tensor]:
-        self._summed = self._reducer.wait()
-        return self._summed
+    def wait(self, correction: Callable[[], Tensor | float]) -> Tensor:
+        """Returns the norm of the true gradient: the sum times `correction`."""
+        self._summed, self._factor, self._is_on_its_way = self._sums(), correction(), False
+        self._norm = times(self.reducer.norm(self._summed), self._factor)
+        return self._norm
 
-    def are_finite(self, their_sum: float) -> bool:
-        return self._reducer.on_all_ranks(_all_finite(self._summed, their_sum))
+    def _sums(self) -> list[Tensor]:
+        return self.reducer.wait()
 
-    def finish(self, factor: float, terms: list[TermKey], unused: list[bool], are_finite: bool) -> bool:
-        """Puts the true gradients on the parameters, and runs their hooks. Returns whether they are then finite."""
-        if factor != 1 and self._summed:
-            multiply_all(self._summed, factor)
+    def unscaled_copies(self) -> list[Tensor]:
+        return [gradient * self._factor for gradient in self._summed]
+
+    def drop(self) -> None:
+        if self._is_on_its_way:
+            self._sums()
+        self._summed, self._is_on_its_way = [], False
+        self.reducer.begin()
+
+    def hand_over(self, unused: list[bool]) -> None:
+        """Gives the parameters their true gradients, clipped, if those `are_final`. It does not wait for the device."""
+        _multiply(self._summed, times(self._clipping(self._norm), self._factor))
         self._summed = []
-        is_changed = self._hand_over(terms, unused, are_finite)
-        hooked = [p for p in self._reducer.parameters if p.grad is not None and any(gradient_hooks(p))]
-        if hooked:
+        self.reducer.hand_over(unused)
+
+    def finish(self, results: Results, unused: list[bool]) -> Results:
+        """The same for any gradients. Hooks and `combine` may change their norm."""
+        if self.are_final():
+            self.hand_over(unused)
+            return results
+        _multiply(self._summed, self._factor)
+        self._summed = []
+        if not self._distribute(results, unused):
+            return results
+        if hooked := [p for p in self.reducer.parameters if p.grad is not None and any(gradient_hooks(p))]:
             with self._alike_on_all_ranks("hooks") if world.size() > 1 else nullcontext():
                 _run_hooks(hooked)
-        if not hooked and not is_changed:
-            return are_finite
-        gradients = [local(parameter.grad) for parameter in self._reducer.parameters if parameter.grad is not None]
-        return self._reducer.on_all_ranks(_all_finite(gradients, float(sum_of_all(gradients, self._device))))
+        gradients = [parameter.grad for parameter in self.reducer.parameters if parameter.grad is not None]
+        norm = self.reducer.norm(gradients)
+        _multiply(list(map(local, gradients)), self._clipping(norm))
+        return results._replace(gradient_norm=float(norm))
 
-    def _hand_over(self, terms: list[TermKey], unused: list[bool], are_finite: bool) -> bool:
-        """Returns whether that has changed their values."""
-        self._reducer.hand_over(unused)
-        return False
+    def _distribute(self, results: Results, unused: list[bool]) -> bool:
+        """Returns whether the parameters have got gradients."""
+        self.reducer.hand_over(unused)
+        return True
+
+    def _clipping(self, norm: Tensor) -> Tensor | float:
+        limit = self._window.program.config.max_grad_norm
+        # As clip_grad_norm_ has it.
+        return 1.0 if limit is None else (limit / (norm + 1e-6)).clamp_(max=1)
 
     def _alike_on_all_ranks(self, purpose: str) -> AbstractContextManager[None]:
         # Gradient noise and aggregators such as PCGrad draw at random, and every rank must get the same update.
-        return shared_stream(self._device, self._seed, purpose, now.step)
+        return shared_stream(self._window.device, self._window.program.config.seed, purpose, self._window.step)
+
+
+def _multiply(gradients: list[Tensor], factor: Tensor | float) -> None:
+    if gradients and isinstance(factor, Tensor):
+        # One launch serves all only if the factor has their dtype, which half precision might round to zero.
+        is_single = set(map(attrgetter("dtype"), gradients)) == {torch.float32}
+        multiply_all(gradients, factor.float() if is_single else factor)
+    elif gradients and factor != 1:
+        multiply_all(gradients, factor)
 
 
 class CombinedGradients(Gradients):
-    def __init__(self, reducer: Reducer, seed: int, device: torch.device, groups: list[str], combine: Combine) -> None:
-        super().__init__(reducer, seed, device)
+    def __init__(self, window: Window, reducer: Reducer, combine: Combine) -> None:
+        super().__init__(window, reducer)
         self._parameters, self._combine = reducer.parameters, combine
-        self._rows: dict[str, list[Tensor | None]] = {group: [None] * len(self._parameters) for group in groups}
+        self._rows: dict[str, list[Tensor | None]] = {
+            group: [None] * len(self._parameters) for group in window.plan.groups
+        }
 
     def can_take(self, groups: list[str]) -> bool:
         return groups == list(self._rows)
@@ -80,28 +125,32 @@ class CombinedGradients(Gradients):
         for number, group in enumerate(self._rows, 1):
             put_gradients(self._parameters, self._rows[group])
             terms = [value for key, value in weighted.items() if key.group == group]
-            self._reducer.backward(terms, retain_graph=number < len(self._rows))
+            self.reducer.backward(terms, retain_graph=number < len(self._rows))
             self._rows[group] = take_gradients(self._parameters)
 
-    def start_sum(self) -> None:
+    def are_final(self) -> bool:
+        return False
+
+    def start_sum(self) -> list[bool]:
+        idle = []
         for group in self._rows:
-            self._reducer.begin()
+            self.reducer.begin()
             put_gradients(self._parameters, self._rows[group])
             self._rows[group] = []
-            self.idle += self._reducer.start_sum()
-            self._reducer.wait()
-            self._reducer.hand_over([False] * len(self._parameters), copy=True)
+            idle += self.reducer.start_sum()
+            self.reducer.wait()
+            self.reducer.hand_over([False] * len(self._parameters))
             self._rows[group] = take_gradients(self._parameters)
+        return idle
 
-    def wait(self) -> list[Tensor]:
-        self._summed = [gradient for row in self._rows.values() for gradient in row if gradient is not None]
-        return self._summed
+    def _sums(self) -> list[Tensor]:
+        return [gradient for row in self._rows.values() for gradient in row if gradient is not None]
 
-    def _hand_over(self, terms: list[TermKey], unused: list[bool], are_finite: bool) -> bool:
+    def _distribute(self, results: Results, unused: list[bool]) -> bool:
         """Each parameter gets its one group's gradient, or its slice of the combined vector."""
-        if not are_finite:
+        if not math.isfinite(results.gradient_norm):
             return False
-        flags, present = iter(unused), sorted({key.group for key in terms})
+        flags, present = iter(unused), sorted({key.group for key in results.values})
         rows = {group: [None if next(flags) else value for value in row] for group, row in self._rows.items()}
         self._rows = {}
         shared: list[tuple[nn.Parameter, tuple[Tensor | None, ...]]] = []
@@ -112,7 +161,7 @@ class CombinedGradients(Gradients):
             elif reached:
                 parameter.grad = reached[0]
         if not shared:
-            return False
+            return True
         parameters = [parameter for parameter, _ in shared]
         matrix = _as_matrix(shared, len(present))
         del shared
@@ -160,17 +209,3 @@ def _run_hooks(parameters: list[nn.Parameter]) -> None:
                 parameter.grad = changed if changed.is_sparse else torch.empty_like(parameter).copy_(changed)
         for hook in list(on_parameter.values()):
             hook(parameter)
-
-
-def sum_of_all(gradients: list[Tensor], device: torch.device) -> Tensor:
-    """Finite only if every element is. One read of the memory, where isfinite would also write a mask."""
-    if not gradients:
-        return torch.zeros((), device=device)
-    if device.type != "cpu" and not any(gradient.is_sparse for gradient in gradients):
-        return torch.nn.utils.get_total_norm(gradients).to(device)
-    return torch.stack([gradient.sum().real for gradient in gradients]).sum()
-
-
-def _all_finite(gradients: list[Tensor], their_sum: float) -> bool:
-    # The sum of finite numbers can overflow, so only a finite sum is proof.
-    return math.isfinite(their_sum) or all(bool(gradient.to_dense().isfinite().all()) for gradient in gradients)

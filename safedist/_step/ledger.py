@@ -1,39 +1,32 @@
-"""The one message of an update that is not gradients: loss values, idle parameters, requests and consistency."""
+"""The numbers of an update that only the device knows: the losses, and whether the gradient is finite."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from safedist._run.state import RunState
 from safedist._runtime import world
-from safedist._runtime.activity import now
-from safedist._runtime.communication import finish, gather_objects, start_sum
-from safedist._runtime.signals import Requests
-from safedist._step.gradients import Gradients, sum_of_all
+from safedist._runtime.communication import finish, start_sum
 from safedist._step.terms import TermKey
 from safedist._step.weighting import Weighting
 from safedist._step.window import Window
-from safedist._wording import by_ranks
-from safedist.errors import SafedistError
+
+_RATES_AGREE_TO = 1e-12
 
 
-class Ledger(NamedTuple):
-    """The same on every rank."""
+class Results(NamedTuple):
+    """A ledger as the host has read it. It is the same on every rank."""
 
-    requests: Requests
-    has_news: bool
-    """Whether some rank met a term, or a collective, that the plan lacks."""
     values: dict[TermKey, float]
-    """Of the terms that some rank had."""
     counts: dict[TermKey, float]
-    unused: list[bool]
-    partly_idle: tuple[int, ...]
-    """The parameters that some ranks used, and others did not."""
-    gradient_sum: float
+    gradient_norm: float
+    """Unscaled, and before clipping."""
+    have_rates_diverged: bool
 
-    def with_ignored_labels(self, samples: int) -> list[TermKey]:
-        return [key for key in self.values if key.kind == "labels" and self.counts[key] != samples]
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.gradient_norm + sum(self.values.values()))
 
     @property
     def losses(self) -> dict[str, float]:
@@ -43,51 +36,62 @@ class Ledger(NamedTuple):
         return losses
 
 
-def exchange_ledger(
-    state: RunState, window: Window, weighting: Weighting, gradients: Gradients, requests: Requests
-) -> Ledger:
-    """It travels beside the gradients, and returns when both have arrived."""
-    device, ranks, optimizers = window.device, world.size(), state.optimizers
-    terms = state.plans[window.optimizer].terms
-    digest = sum(part.digest + part.total for part in window.parts) % 2**32
-    rates = optimizers.digest_of_rates(window.optimizer)
-    has_news = weighting.lacks_relay or not set(weighting.totals) <= set(terms)
-    flags = [requests.wants_stop, requests.interrupt, bool(now.doubts), requests.lost_rows, has_news, digest, rates]
-    flags += [key in weighting.totals for key in terms]
-    zero = torch.zeros(1, dtype=torch.float64, device=device)
-    sums = [sum(table.get(key, ()), zero) for table in (weighting.totals, weighting.counts) for key in terms]
-    from_host = torch.tensor(flags + gradients.idle, dtype=torch.float64).to(device, non_blocking=True)
-    message = torch.cat([*sums, from_host])
-    work = start_sum(message, "gradients") if ranks > 1 else None
-    gradient_sum: Tensor = sum_of_all(gradients.wait(), device)
-    if work:
-        finish(work)
-    # The step's only wait for the device.
-    *numbers, checksum = torch.cat([message, gradient_sum[None]]).tolist()
-    size = len(terms)
-    totals, counts = numbers[:size], numbers[size : 2 * size]
-    stop, interrupt, doubt, lost_rows, new_terms, digests, all_rates, *rest = numbers[2 * size :]
-    if digests != digest * ranks:
-        _raise_disagreement(window, digest)
-    if all_rates != rates * ranks:
-        optimizers.require_equal_settings()
-    values = {
-        key: total if key.kind != "mean" else total / count if count else total * 0.0
-        for key, total, count, present in zip(terms, totals, counts, rest[:size], strict=True)
-        if present
-    }
-    unused = [idle_ranks == ranks for idle_ranks in rest[size:]]
-    partly_idle = tuple(index for index, idle_ranks in enumerate(rest[size:]) if 0 < idle_ranks < ranks)
-    agreed = Requests(stop > 0, interrupt > 0, doubt > 0, lost_rows > 0)
-    return Ledger(agreed, new_terms > 0, values, dict(zip(terms, counts, strict=True)), unused, partly_idle, checksum)
+class Ledger:
+    """One small sum that travels beside the gradients."""
+
+    def __init__(self, window: Window, weighting: Weighting, terms: list[TermKey], is_void: bool) -> None:
+        """A rank that `is_void` makes every rank's device skip the update."""
+        self._terms, self._divided = terms, weighting.divided
+        zero = torch.zeros((), dtype=torch.float64, device=window.device)
+        totals, counts = ([_added(own[key], zero) for key in terms] for own in (weighting.totals, weighting.counts))
+        rate = _added(
+            [own.to(zero).reshape(()) for own in window.program.optimizers.tensor_rates(window.optimizer)], zero
+        )
+        square = zero if rate is zero else rate.square()
+        self._sums = torch.stack([*totals, *counts, rate, square, zero + math.nan if is_void else zero])
+        self._work = start_sum(self._sums, "gradients") if world.size() > 1 else None
+
+    def count_of(self, key: TermKey) -> Tensor:
+        return self._summed()[len(self._terms) + self._terms.index(key)]
+
+    def enter_norm(self, norm: Tensor) -> None:
+        self._numbers = torch.cat([self._summed(), norm.to(self._sums)[None]])
+
+    def is_unsound(self) -> Tensor:
+        """On the device."""
+        return self._numbers.sum().isfinite().logical_not_()
+
+    def read(self) -> Results:
+        """It waits for the device."""
+        return self._results(self._numbers.tolist())
+
+    def send_to_host(self) -> None:
+        self._numbers, self._arrival = self._numbers.to("cpu", non_blocking=True), torch.Event(self._sums.device)
+        self._arrival.record()
+
+    def has_arrived(self) -> bool:
+        return self._arrival.query()
+
+    def receive(self) -> Results:
+        """It waits only for the end of its own update, and not for what has been queued since."""
+        self._arrival.synchronize()
+        return self.read()
+
+    def _summed(self) -> Tensor:
+        if self._work:
+            finish(self._work)
+            self._work = None
+        return self._sums
+
+    def _results(self, numbers: list[float]) -> Results:
+        size, (*_, rates, squares, _, norm) = len(self._terms), numbers
+        counts = dict(zip(self._terms, numbers[size : 2 * size], strict=True))
+        values = {
+            key: total if key not in self._divided else total / counts[key] if counts[key] else total * 0.0
+            for key, total in zip(self._terms, numbers[:size], strict=True)
+        }
+        return Results(values, counts, norm, world.size() * squares > rates**2 * (1 + _RATES_AGREE_TO))
 
 
-def _raise_disagreement(window: Window, digest: int) -> None:
-    seen = gather_objects("the digests of the batches", (digest, window.samples))
-    views = "; ".join(f"{ranks} saw {samples} samples, digest {digest}" for ranks, (digest, samples) in by_ranks(seen))
-    raise SafedistError(
-        f"the ranks disagree on which samples the global batch holds ({views}).\n"
-        "Every rank must build the same loader. A sampler or stream must draw from torch's, NumPy's or Python's global "
-        "generator, or from one with a fixed seed. A stream that gives each rank its own samples needs "
-        "shards_itself = True."
-    )
+def _added(values: list[Tensor], zero: Tensor) -> Tensor:
+    return sum(values[1:], values[0]) if values else zero

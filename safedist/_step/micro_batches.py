@@ -63,8 +63,7 @@ class _Pieces:
 
     def piece(self, index: int, relay: Alone) -> Part:
         """Cut anew for each pass, since a loss may take things out of its batch."""
-        has_fields_only = self._window.has_fields_only
-        piece = cut_out(self._part, self._rows[index], has_fields_only) if len(self._rows) > 1 else self._part
+        piece = cut_out(self._part, self._rows[index]) if len(self._rows) > 1 else self._part
         return piece._replace(relay=relay)
 
     def relays(self, with_gradients: bool) -> list[Alone]:

@@ -3,7 +3,9 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from numbers import Real
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from safedist._compat import storage_number
+from safedist._compat import step_hooks, storage_number
 from safedist._parallel.strategy import Strategy, held_by
 from safedist._runtime.communication import require_agreement
 from safedist._wording import counted, listing, suggestion
@@ -20,6 +22,7 @@ from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 SOLE_NAME = "default"
+_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
 TRAINING_WEIGHTS = "safedist.training_weights"
 
 
@@ -64,7 +67,8 @@ class Optimizers:
 
     def tensors(self, name: str | None = None) -> list[nn.Parameter]:
         groups = [group for key in self.names_for(name) for group in self.by_name[key].param_groups]
-        return list({id(tensor): tensor for group in groups for tensor in group["params"]}.values())
+        tensors = list(chain.from_iterable(map(itemgetter("params"), groups)))
+        return list(dict(zip(map(id, tensors), tensors, strict=True)).values())
 
     def needs_closure(self, name: str | None) -> bool:
         return any(key in self._with_closures for key in self.names_for(name))
@@ -94,9 +98,51 @@ class Optimizers:
     def step(self, name: str | None, closure: Callable[[], Any], with_closure: bool | None) -> None:
         for key in self.names_for(name):
             self._strategy.step(self.by_name[key], *[closure] * bool(with_closure or key in self._with_closures))
+
+    def advance(self, name: str | None) -> None:
+        """After an update that was applied."""
+        for key in self.names_for(name):
             self._updated_this_epoch.add(key)
             if self._interval == "step" or key in self._counting:
                 self._advance(key)
+
+    def can_skip_on_device(self, name: str | None) -> bool:
+        """torch's fused optimizers can. A hook on their step, or a schedule on the device, could not be undone."""
+        optimizers = [self.by_name[key] for key in self.names_for(name)]
+        are_fused = all(type(own) in _FUSED and all(map(_is_fused, own.param_groups)) for own in optimizers)
+        has_hooks = any(any(step_hooks(own)) for own in optimizers)
+        return are_fused and not has_hooks and not (self.schedulers and self.tensor_rates(name))
+
+    def step_unless(self, name: str | None, is_unsound: Tensor) -> None:
+        found_inf = is_unsound.float()
+        for key in self.names_for(name):
+            optimizer: Any = self.by_name[key]
+            optimizer.found_inf = found_inf
+            try:
+                self._strategy.step(optimizer)
+            finally:
+                del optimizer.found_inf
+
+    def advance_for_now(self, name: str | None) -> Callable[[], None]:
+        """As `advance`, before it is known whether the update was applied. The result takes it back."""
+        counts = set(self._updated_this_epoch), dict(self._advances)
+        schedulers = [self.schedulers[key] for key in self.names_for(name) if key in self.schedulers]
+        groups = [
+            group for key in self.names_for(name) if key in self.schedulers for group in self.by_name[key].param_groups
+        ]
+        states, before = [own.state_dict() for own in schedulers], list(map(dict, groups))
+        self.advance(name)
+        after = list(map(dict, groups))
+
+        def rewind() -> None:
+            self._updated_this_epoch, self._advances = counts
+            for scheduler, state in zip(schedulers, states, strict=True):
+                scheduler.load_state_dict(state)
+            for group, old, new in zip(groups, before, after, strict=True):
+                # What the user's hooks have set since then stays.
+                group.update({key: value for key, value in old.items() if group.get(key) is new[key]})
+
+        return rewind
 
     def end_epoch(self, score: float | None) -> None:
         self._epochs += 1
@@ -163,11 +209,19 @@ class Optimizers:
                 scheduler.step(score)
 
     def learning_rates(self) -> dict[str, float]:
-        return {
-            "lr" if len(self.by_name) == 1 else f"lr/{name}": float(optimizer.param_groups[0]["lr"])
-            for name, optimizer in self.by_name.items()
-            if "lr" in optimizer.param_groups[0]
-        }
+        """An optimizer's first group has the plain key. A later one has a key if its rate is its own."""
+        rates = {}
+        for name, optimizer in self.by_name.items():
+            prefix, seen = "lr" if len(self.by_name) == 1 else f"lr/{name}", set()
+            for number, group in enumerate(own for own in optimizer.param_groups if "lr" in own):
+                if (course := (float(group.get("initial_lr", 0)), float(group["lr"]))) not in seen:
+                    seen.add(course)
+                    rates[f"{prefix}/{group.get('name', f'group{number}')}" if number else prefix] = float(group["lr"])
+        return rates
+
+    def tensor_rates(self, name: str | None) -> list[Tensor]:
+        rates = [group.get("lr") for key in self.names_for(name) for group in self.by_name[key].param_groups]
+        return [rate for rate in rates if isinstance(rate, Tensor)]
 
     def digest_of_rates(self, name: str | None) -> int:
         rates = [group.get("lr") for key in self.names_for(name) for group in self.by_name[key].param_groups]
@@ -232,6 +286,10 @@ class Optimizers:
         for optimizer in self.by_name.values():
             if optimizer.state:
                 optimizer.load_state_dict(optimizer.state_dict())
+
+
+def _is_fused(group: dict[str, Any]) -> bool:
+    return bool(group.get("fused"))
 
 
 def _with_state(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any]]]:

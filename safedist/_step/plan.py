@@ -1,31 +1,36 @@
-"""What the ranks have learnt from earlier updates. It is kept in checkpoints, so that a resumed run acts alike."""
+"""What an update will do, as the dry run has found it. A step only carries it out, and a surprise makes a new one."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
+from safedist._parallel.forward_pass import Exchange
+from safedist._step.scaler import Scaler
 from safedist._step.terms import Reading, TermKey
 
-# The values of torch.amp.GradScaler, which cannot learn of an overflow that only another rank's loss had.
-_FIRST_FP16_SCALE = 2.0**16
-_UPDATES_BEFORE_GROWTH = 2000
 
-
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    """Of the updates of one optimizer, or of all together."""
+    """For the updates of one optimizer, or of all together. It is the same on every rank."""
 
-    terms: list[TermKey] = field(default_factory=list)
-    """Every term that any rank has returned so far. Collectives have a slot for each."""
-    counted: list[str] = field(default_factory=list)
+    terms: tuple[TermKey, ...] = ()
+    """Every term that any rank has returned so far. Messages have a slot for each."""
+    counted: tuple[str, ...] = ()
     """The cross-entropies in which a label has been ignored."""
-    has_idle_parameters: bool = False
     mixes_samples: bool = False
     """Whether the loss has been seen to call `all_gather` or `all_sum`."""
-    expected_count: float = 1.0
-    fp16_scale: float = _FIRST_FP16_SCALE
-    updates_at_this_scale: int = 0
-    skipped_in_a_row: int = 0
+
+    # These change only the speed, so a resumed run finds them anew.
+    idle: frozenset[Tensor] = frozenset()
+    """The parameters that no rank is expected to use."""
+    overlaps: bool = True
+    """Whether gradients may go out during backward."""
+    exchanges: tuple[Exchange, ...] = ()
+    is_regular: bool = False
+    """Whether every rank's loss reaches every collective."""
 
     @property
     def means(self) -> list[TermKey]:
@@ -39,33 +44,43 @@ class Plan:
     def reading(self) -> Reading:
         return Reading(self.counted)
 
-    def count_labels(self, keys: Iterable[TermKey]) -> None:
-        for key in keys:
-            self.counted.append(key.name)
-            self.terms.remove(key)
-            self.add_terms([key._replace(kind="mean")])
+    def with_terms(self, present: set[TermKey]) -> "Plan":
+        """A term that has come as another kind keeps one slot."""
+        changed = {key.name for key in present - set(self.terms)}
+        return replace(self, terms=tuple(sorted(present | {key for key in self.terms if key.name not in changed})))
 
-    def take_terms(self, present: set[TermKey]) -> None:
-        """A term that has come as another kind, as a compiled cross-entropy does after the dry run, has one slot."""
-        renamed = {key.name for key in present - set(self.terms)}
-        self.terms = [key for key in self.terms if key in present or key.name not in renamed]
-        self.add_terms(present)
+    def counting_labels_of(self, keys: Iterable[TermKey]) -> "Plan":
+        means = {key._replace(kind="mean") for key in keys}
+        return replace(self.with_terms(means), counted=(*self.counted, *sorted(key.name for key in means)))
 
-    def add_terms(self, keys: Iterable[TermKey]) -> None:
-        self.terms = sorted({*self.terms, *keys})
+    def after_late_gradient(self) -> "Plan":
+        """An idle parameter has woken. If none was idle, a gradient comes in several parts."""
+        return replace(self, idle=frozenset(), overlaps=bool(self.idle))
 
-    def adapt_scale(self, overflowed: bool) -> None:
-        self.updates_at_this_scale += 1
-        if overflowed or self.updates_at_this_scale == _UPDATES_BEFORE_GROWTH:
-            self.fp16_scale *= 0.5 if overflowed else 2.0
-            self.updates_at_this_scale = 0
+    def resumed_as(self, saved: "Plan") -> "Plan":
+        return replace(self, terms=saved.terms, counted=saved.counted, mixes_samples=saved.mixes_samples)
 
 
 class Plans(dict[str | None, Plan]):
+    """By optimizer, each with its scaler. Checkpoints keep them, so that a resumed run acts alike."""
+
+    def __init__(self) -> None:
+        self.scalers: dict[str | None, Scaler] = defaultdict(Scaler)
+
     def state_dict(self) -> list[Any]:
-        return [(name, vars(own) | {"terms": [list(key) for key in own.terms]}) for name, own in self.items()]
+        return [
+            (
+                name,
+                {"terms": list(map(list, own.terms)), "counted": list(own.counted), "mixes_samples": own.mixes_samples}
+                | asdict(self.scalers[name]),
+            )
+            for name, own in self.items()
+        ]
 
     def load_state_dict(self, state: list[Any]) -> None:
         self.clear()
+        self.scalers.clear()
         for name, own in state:
-            self[name] = Plan(**own | {"terms": [TermKey(*key) for key in own["terms"]]})
+            terms = tuple(TermKey(*key) for key in own["terms"])
+            self[name] = Plan(terms, tuple(own.get("counted", ())), own.get("mixes_samples", False))
+            self.scalers[name] = Scaler(**{key: own[key] for key in asdict(Scaler())})

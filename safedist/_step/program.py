@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
+from safedist._compat import Inventory
 from safedist._parallel.strategy import Strategy
 from safedist._runtime.memory import weights_fill_memory
 from safedist._step.optimizers import Optimizers
@@ -40,6 +41,14 @@ class Program:
     tracked: Mapping[str, Any]
     side_effects: dict[str | None, Any] = field(default_factory=dict)
     """By optimizer, what rehearsals have seen its loss change."""
+    _inventory: Inventory | None = None
+
+    def inventory(self) -> Inventory:
+        """The same object for as long as no module, parameter or buffer is added, removed or replaced."""
+        models = list(self.modules.values())
+        if self._inventory is None or not self._inventory.is_current(models):
+            self._inventory = Inventory(*models)
+        return self._inventory
 
     @property
     def modules(self) -> dict[str, nn.Module]:

@@ -9,6 +9,7 @@ from safedist._compat import buffer_table
 from safedist._runtime.holdings import SavedState, TensorCopies
 from safedist._runtime.randomness import capture_streams, restore_streams
 from safedist._runtime.reach import reachable
+from safedist._step.buffers import BufferCopy
 from safedist._step.iterators import Bookmarks
 from safedist._step.program import Program, Stateful
 from safedist._step.window import Window
@@ -37,13 +38,15 @@ def loaders_of(program: Program) -> list[Any]:
 class Snapshot:
     """Holds the buffers, the random streams, the places of iterators, and the loss's known side effects."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, buffers: BufferCopy | None = None) -> None:
+        """`buffers` is a copy of all buffers that has just been taken, and spares the snapshot its own."""
         program = window.program
         self._device, self._slots = program.device, window.inventory.buffers
         self._streams, self._bookmarks = capture_streams(program.device), Bookmarks(program.trainer)
-        own = {id(buffer_table(module)) for module in window.inventory.batch_norms}
-        self._statistics = TensorCopies(buffer for owner, _, buffer in self._slots if id(owner) in own)
-        self._buffers = TensorCopies(buffer for owner, _, buffer in self._slots if id(owner) not in own)
+        slots = [] if buffers else self._slots
+        own = {id(buffer_table(module)) for module in window.inventory.batch_norms} if slots else set()
+        self._statistics = TensorCopies(buffer for owner, _, buffer in slots if id(owner) in own)
+        self._buffers = buffers or TensorCopies(buffer for owner, _, buffer in slots if id(owner) not in own)
         effects = program.side_effects.get(window.optimizer)
         self._effects = effects and _SavedEffects(effects, window)
 

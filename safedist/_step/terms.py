@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from safedist._compat import likelihood_behind
+from safedist._compat import Likelihood, likelihood_behind
 from safedist._parallel.forward_pass import current_pass
 from safedist.collectives import Mean
 from safedist.errors import SafedistError
@@ -84,16 +84,21 @@ def _read(name: str, value: Any, device: torch.device, reading: Reading) -> tupl
     scalar = _number(name, value, device)
     # After all_gather or all_sum, the term may already cover the whole batch.
     is_readable = isinstance(value, Tensor) and name not in reading.opaque and not current_pass().mixes_samples
-    likelihood = likelihood_behind(value) if is_readable else None
+    likelihood = _likelihood_of(value) if is_readable else None
     if likelihood is None:
         return "scalar", Term(scalar, None)
     if likelihood.is_sum:
         return "sum", Term(scalar, None)
-    is_plain = likelihood.weight is None and likelihood.target.numel() == current_pass().samples
+    is_plain = not likelihood.is_weighted and likelihood.labels == current_pass().samples
     if is_plain and not reading.counts_all and name not in reading.counted:
-        return "labels", Term(scalar, None, _number(name, likelihood.total_weight, device))
+        return "labels", Term(scalar, None, _number(name, likelihood.counted, device))
     total, count = likelihood.total_and_count()
     return "mean", Term(_number(name, total, device), _number(name, count.detach(), device))
+
+
+def _likelihood_of(value: Tensor) -> Likelihood | None:
+    compiled = (likelihood for output, likelihood in current_pass().likelihoods if output is value)
+    return next(compiled, None) or likelihood_behind(value)
 
 
 def _number(name: str, value: Any, device: torch.device) -> Tensor:
@@ -109,4 +114,4 @@ def _number(name: str, value: Any, device: torch.device) -> Tensor:
             f"the loss term {name} has shape {list(value.shape)}, but must be one number.\n"
             "Return its .mean(), or Mean(total, count) if samples count unequally."
         )
-    return value.reshape(()).to(device, torch.float64)
+    return (value.reshape(()) if value.ndim else value).to(device, torch.float64)

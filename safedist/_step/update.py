@@ -1,176 +1,288 @@
-"""One update, from top to bottom. Every rank takes the same decisions, from the same ledger."""
+"""One update, from top to bottom. Every rank takes the same decisions, from the same messages."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from safedist._parallel.strategy import Reducer, take_gradients
 from safedist._reporting.journal import Journal
-from safedist._run.state import RunState
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import gather_objects, require_agreement
 from safedist._runtime.signals import Requests
+from safedist._step.buffers import BufferCopy
+from safedist._step.compiler import CompiledLoss, Compiler
 from safedist._step.gradients import Combine, CombinedGradients, Gradients
-from safedist._step.ledger import Ledger, exchange_ledger
-from safedist._step.micro_batches import announce_micro_batch_size, fitting_in_memory, pieces
-from safedist._step.optimizers import refuse_foreign_tensors
-from safedist._step.rehearsal import Snapshot, uncompiled
-from safedist._step.terms import TermKey, Terms
-from safedist._step.weighting import Weighting
+from safedist._step.ledger import Results
+from safedist._step.micro_batches import announce_micro_batch_size, is_cut
+from safedist._step.outcomes import Outcomes
+from safedist._step.plan import Plan, Plans
+from safedist._step.reducers import Reducers
+from safedist._step.rehearsal import uncompiled
+from safedist._step.roll_call import RollCall
+from safedist._step.snapshot import Snapshot
+from safedist._step.summation import Summation
+from safedist._step.terms import TermKey
 from safedist._step.window import Window
 from safedist.errors import SafedistError
 
 
 class Update(NamedTuple):
-    ledger: Ledger
-    own_terms: list[TermKey]
-    applied: bool
-    gradient_norm: Tensor | None = None
+    roll: RollCall
+    own_terms: set[TermKey]
+    partly_idle: tuple[int, ...]
+    results: Results | None
+    """None where the device has decided by itself, and the host has yet to hear of it."""
+
+    @property
+    def applied(self) -> bool:
+        return self.results is None or (bool(self.results.values) and self.results.is_finite)
 
     @property
     def is_non_finite(self) -> bool:
-        return bool(self.ledger.values) and not self.applied
+        return self.results is not None and not self.results.is_finite
 
 
-class _Sum(NamedTuple):
-    gradients: Gradients
-    weighting: Weighting
-    ledger: Ledger
+class _Attempt(NamedTuple):
+    summation: Summation
+    roll: RollCall
+    undo: Callable[[], None]
     snapshot: Snapshot
 
 
-class _SkippedError(Exception):
+class _LeaveStepError(Exception):
     """Leaves an optimizer's step from its closure, before it has changed anything."""
 
 
 class Updater:
-    def __init__(self, state: RunState, requests: Requests, journal: Journal) -> None:
-        self._state, self._requests, self._journal = state, requests, journal
-        self._reducers: dict[str | None, tuple[Any, Reducer]] = {}
+    def __init__(self, plans: Plans, requests: Requests, journal: Journal, average: Any) -> None:
+        self.must_check: Callable[[Window, RollCall], bool] = lambda window, roll: False
+        """The checks set this. An update for which it holds is voided, so that they can look first."""
+        self.may_defer = True
+        """Whether nobody needs an update's losses before the next one."""
+        self._plans, self._requests, self._journal, self._average = plans, requests, journal, average
+        self._reducers, self._outcomes, self._compiler = Reducers(), Outcomes(journal), Compiler(journal)
+        self._buffers: BufferCopy | None = None
+        self._have_state: set[Any] = set()
 
-    def update(self, window: Window, combine: Combine | None, with_closure: bool | None) -> Update:
-        state, reducer = self._state, self._reducer_for(window)
-        updates: list[Update] = []
+    def settle(self, *, wait: bool = True) -> None:
+        """Lets the host learn how the last update went: for the log, the scheduler and the loss's scale."""
+        self._outcomes.settle(wait)
 
+    def update(self, window: Window, combine: Combine | None, with_closure: bool | None) -> Update | None:
+        """Carries out the window's plan. None if a surprise has voided the update: the window then has a new plan."""
+        optimizers = window.program.optimizers
+        if with_closure is None and optimizers.needs_closure(window.optimizer):
+            return self._step(window, combine, with_closure, [])
+        if (attempt := self._differentiate(window, combine, self.must_check)) is None:
+            return None
+        if with_closure is None and self._can_leave_to_device(attempt):
+            return self._step_unless_unsound(attempt)
+        if (update := self._judge(attempt)) is None or not update.applied:
+            return update
+        return self._step(window, combine, with_closure, [update])
+
+    def _differentiate(
+        self, window: Window, combine: Combine | None, must_check: Callable[[Window, RollCall], bool]
+    ) -> _Attempt | None:
+        compiled = None if combine else self._compiler.loss_for(window, self._rehearse)
+        attempt = self._attempt(window, combine, compiled)
+        if attempt is None:
+            return None
+        is_stale = compiled is not None and compiled.is_void_after(attempt.roll.flags)
+        if is_stale or must_check(window, attempt.roll):
+            attempt.summation.gradients.drop()
+            attempt.undo()
+            return None
+        announce_micro_batch_size(window)
+        return attempt
+
+    def _attempt(self, window: Window, combine: Combine | None, compiled: CompiledLoss | None) -> _Attempt | None:
+        """The summed gradients, or None if the hosts have found that the plan was wrong."""
+        if is_cut(window):
+            self.settle()
+        reducer, plan = self._reducers.for_window(window), window.plan
+        gradients = CombinedGradients(window, reducer, combine) if combine else Gradients(window, reducer)
+        summation, (snapshot, undo) = Summation(window, gradients, self._requests, compiled), self._remember(window)
+        try:
+            with uncompiled() if combine else nullcontext():
+                # By then the device has this forward pass to work on, while the host hears of the last update.
+                roll = summation.differentiate(before_backward=self.settle)
+        except Exception:
+            if compiled and compiled.is_on_trial:
+                undo()
+            raise
+        if roll is not None:
+            self._adopt(window, _plan_after(plan, roll))
+        if roll is None or _has_wrong_weights(summation, plan, roll):
+            gradients.drop()
+            undo()
+            return None
+        summation.finish(roll)
+        self._note_doubts(window)
+        for own in summation.passes:
+            for name, value in own.logged:
+                self._journal.log(name, value, window.step, own.samples)
+        return _Attempt(summation, roll, undo, snapshot)
+
+    def _judge(self, attempt: _Attempt, is_first: bool = True) -> Update | None:
+        """Waits for the device, and then gives the parameters their true gradients, or none."""
+        summation, window = attempt.summation, attempt.summation.window
+        with phase("summing gradients"):
+            results, unused = summation.ledger.read(), summation.attendance.unused()
+        trusted = [key for key in results.values if key.kind == "labels" and key not in summation.weighting.divided]
+        if miscounted := [key for key in trusted if results.counts[key] != window.samples]:
+            self._adopt(window, window.plan.counting_labels_of(miscounted))
+        if not self._holds_after_backward(attempt) or miscounted:
+            attempt.undo()
+            return None
+        has_overflowed = not math.isfinite(results.gradient_norm)
+        # A hook may mend a NaN, but not an overflow.
+        if results.values and not (has_overflowed and window.precision == "fp16"):
+            results = summation.gradients.finish(results, unused)
+        update = Update(attempt.roll, summation.weighting.terms, summation.attendance.partly_idle(), results)
+        if not update.applied:
+            summation.gradients.drop()
+        if update.is_non_finite:
+            attempt.snapshot.restore_buffers()
+        self._outcomes.record(summation, results, has_overflowed, is_logged=is_first)
+        if update.applied:
+            self._have_state.add(_kind_of_step(summation, unused))
+        return update
+
+    def _step(
+        self, window: Window, combine: Combine | None, with_closure: bool | None, updates: list[Update]
+    ) -> Update | None:
         def closure() -> Tensor:
-            updates.append(self._finish(window, reducer, *self._differentiate(window, reducer, combine)))
+            update = None
+            while update is None:
+                # Once the optimizer has moved the weights, it is too late to void the update.
+                attempt = self._differentiate(window, combine, (lambda *_: False) if updates else self.must_check)
+                update = attempt and self._judge(attempt, is_first=not updates)
+                if update is None and not updates:
+                    raise _LeaveStepError
+            updates.append(update)
             return _loss_for_closure(updates, window)
 
-        if with_closure is not None or not state.optimizers.needs_closure(window.optimizer):
-            updates.append(self._finish(window, reducer, *self._differentiate(window, reducer, combine)))
-            if not updates[0].applied:
-                return updates[0]
-        with phase("in the optimizer"), suppress(_SkippedError):
-            state.optimizers.step(window.optimizer, closure, with_closure)
-            if state.average:
-                state.average.update()
-        if not updates:
-            raise SafedistError("the optimizer's step did not call its closure. Give optimize closure=True.")
-        return updates[0]
+        with phase("in the optimizer"), suppress(_LeaveStepError):
+            window.program.optimizers.step(window.optimizer, closure, with_closure)
+            if not updates:
+                raise SafedistError("the optimizer's step did not call its closure. Give optimize closure=True.")
+            window.program.optimizers.advance(window.optimizer)
+            if self._average:
+                self._average.update()
+        return updates[0] if updates else None
 
-    def _differentiate(self, window: Window, reducer: Reducer, combine: Combine | None) -> _Sum:
-        """For each piece: forward, weigh and backward. Then the sum over the ranks. Again, if that taught something."""
-        state, plan = self._state, self._state.plans[window.optimizer]
-        snapshot, logged = Snapshot(window), self._journal.mark()
-        # A pass that may be given up must not have sent anything.
-        may_overlap = state.config.micro_batch_size != "auto"
-        while True:
-            shared = reducer, state.config.seed, window.device
-            gradients = CombinedGradients(*shared, plan.groups, combine) if combine else Gradients(*shared)
-            with fitting_in_memory(window) as attempt, uncompiled() if combine else nullcontext():
-                weighting = Weighting(window)
-                for piece in pieces(window, plan.reading):
-                    with window.forward(piece, plan.reading) as terms:
-                        gradients.backward(weighting.weigh(piece, terms), is_last=piece.ends_window and may_overlap)
-                    del terms
-            if not attempt.has_failed and (ledger := self._sum(window, weighting, gradients)):
-                announce_micro_batch_size(window)
-                return _Sum(gradients, weighting, ledger, snapshot)
-            terms = Terms()  # It holds the graph of the failed pass.
+    def _can_leave_to_device(self, attempt: _Attempt) -> bool:
+        """Whether nothing on the host depends on this update's being finite."""
+        summation, window = attempt.summation, attempt.summation.window
+        if window.device.type == "cpu" or window.is_custom or not self.may_defer or not attempt.roll.terms:
+            return False
+        inventory = window.program.inventory()
+        return (
+            window.program.optimizers.can_skip_on_device(window.optimizer)
+            and summation.gradients.are_final()
+            and not summation.weighting.trusts_labels
+            # The update that ends the run must still have its batch, to explain why.
+            and window.scaler.skipped_in_a_row + 1 < window.program.config.max_skipped_steps
+            and (self._buffers is not None and self._buffers.fits(inventory.buffer_values))
+            # Fused SGD makes its momentum from the first gradient, skipped or not.
+            and _kind_of_step(summation, summation.attendance.unused()) in self._have_state
+        )
+
+    def _step_unless_unsound(self, attempt: _Attempt) -> Update | None:
+        """The device skips a non-finite update by itself, so the host need not wait for it."""
+        summation, window = attempt.summation, attempt.summation.window
+        optimizers, is_unsound = window.program.optimizers, summation.ledger.is_unsound()
+        summation.ledger.send_to_host()
+        summation.gradients.hand_over(summation.attendance.unused())
+        with phase("in the optimizer"):
+            if self._buffers:
+                self._buffers.restore_if(is_unsound)
+            optimizers.step_unless(window.optimizer, is_unsound)
+            if self._average:
+                self._average.update(~is_unsound)
+        if not self._holds_after_backward(attempt):
+            attempt.undo()
+            return None
+        self._outcomes.expect(summation, rewind=optimizers.advance_for_now(window.optimizer))
+        return Update(attempt.roll, summation.weighting.terms, summation.attendance.partly_idle(), None)
+
+    def _holds_after_backward(self, attempt: _Attempt) -> bool:
+        window, attendance = attempt.summation.window, attempt.summation.attendance
+        with phase("summing gradients"):
+            if window.plan.is_regular and attendance.is_irregular():
+                self._adopt(window, replace(window.plan, is_regular=False))
+            if attendance.has_late_gradient():
+                self._adopt(window, window.plan.after_late_gradient())
+        return not attendance.has_late_gradient()
+
+    def _rehearse(self, window: Window, compiled: CompiledLoss) -> Summation | None:
+        """A real pass that is undone, for the compiler to look at."""
+        attempt = self._attempt(window, None, compiled)
+        if attempt is None:
+            return None
+        holds = self._holds_after_backward(attempt)
+        compiled.observe(attempt.summation)
+        attempt.summation.gradients.drop()
+        attempt.undo()
+        return attempt.summation if holds else None
+
+    def _remember(self, window: Window) -> tuple[Snapshot, Callable[[], None]]:
+        buffers = window.inventory.buffer_values
+        if self._buffers is None or not self._buffers.fits(buffers):
+            self._buffers = BufferCopy(buffers) if BufferCopy.can_hold(buffers, window.device) else None
+        if self._buffers:
+            self._buffers.take()
+        snapshot, logged = Snapshot(window, self._buffers), self._journal.mark()
+
+        def undo() -> None:
             snapshot.restore()
             self._journal.rewind(logged)
 
-    def _finish(
-        self,
-        window: Window,
-        reducer: Reducer,
-        gradients: Gradients,
-        weighting: Weighting,
-        ledger: Ledger,
-        snapshot: Snapshot,
-    ) -> Update:
-        """Unscales and clips the gradients, or drops them."""
-        plan, skipped = self._state.plans[window.optimizer], Update(ledger, [*weighting.totals], applied=False)
-        if not ledger.values:
-            take_gradients(reducer.parameters)
-            return skipped
-        is_finite = gradients.are_finite(ledger.gradient_sum)
-        if window.precision == "fp16":
-            plan.adapt_scale(overflowed=not is_finite)
-        # A hook may mend a NaN, but not an overflow.
-        if is_finite or window.precision != "fp16":
-            is_finite = gradients.finish(
-                weighting.correction(ledger.counts), [*ledger.values], ledger.unused, is_finite
+        return snapshot, undo
+
+    def _adopt(self, window: Window, plan: Plan) -> None:
+        self._plans[window.optimizer] = window.plan = plan
+
+    def _note_doubts(self, window: Window) -> None:
+        if window.strategy.surprises.was_cast:
+            window.strategy.surprises.was_cast = False
+            self._requests.doubts.add(
+                "the model was cast or moved, which rounds its weights. Do that to a copy, or on all ranks."
             )
-        if not is_finite or not math.isfinite(sum(ledger.values.values())):
-            plan.skipped_in_a_row += 1
-            snapshot.restore_buffers()
-            take_gradients(reducer.parameters)
-            return skipped
-        plan.skipped_in_a_row = 0
-        return skipped._replace(applied=True, gradient_norm=self._state.strategy.clip(reducer.parameters))
 
-    def _sum(self, window: Window, weighting: Weighting, gradients: Gradients) -> Ledger | None:
-        """None if the ranks have learnt that the terms had the wrong weights."""
-        plan = self._state.plans[window.optimizer]
-        exchange = partial(exchange_ledger, self._state, window, weighting, gradients, self._requests)
-        with phase("summing gradients"):
-            gradients.start_sum()
-            ledger, is_right = exchange(), True
-            if ledger.has_news:
-                means, news = plan.means, gather_objects("new terms", ([*weighting.totals], weighting.lacks_relay))
-                plan.take_terms({key for keys, _ in news for key in keys})
-                lacks_relay = any(lacks for _, lacks in news)
-                plan.mixes_samples |= lacks_relay
-                # A new scalar had its right weight, and only lacked a slot in the ledger.
-                is_right = plan.means == means and gradients.can_take(plan.groups)
-                ledger, is_right = exchange(), is_right and not (weighting.is_provisional or lacks_relay)
-        plan.count_labels(miscounted := ledger.with_ignored_labels(window.samples))
-        return ledger if is_right and not miscounted else None
 
-    def _reducer_for(self, window: Window) -> Reducer:
-        """Freezing, replacing and adding parameters are all allowed, and each needs a new reducer."""
-        state, name = self._state, window.optimizer
-        held = state.optimizers.tensors(name)
-        take_gradients(held)
-        trained, has_idle = [p for p in held if p.requires_grad], state.plans[name].has_idle_parameters
-        built_for = [(id(p), p.dtype) for p in trained], list(map(id, window.inventory.parameters)), has_idle
-        if name not in self._reducers or self._reducers[name][0] != built_for:
-            refuse_foreign_tensors(state.optimizers, state.model)
-            names = {id(parameter): name for name, parameter in state.model.named_parameters()}
-            # A rank that froze a parameter alone waits here, and the watchdog's report gives this phase.
-            with phase("with a new set of trained parameters (frozen, unfrozen, cast or added)"):
-                require_agreement(
-                    "which parameters are trained",
-                    {names[id(p)]: f"number {index}, {p.dtype} {list(p.shape)}" for index, p in enumerate(trained)},
-                    "Freeze, unfreeze, cast and add parameters on every rank at the same step, in the same order.",
-                )
-            # The old one's buckets go first.
-            self._reducers.pop(name, None)
-            self._reducers[name] = built_for, state.strategy.reducer(trained, has_idle)
-        return self._reducers[name][1]
+def _plan_after(plan: Plan, roll: RollCall) -> Plan:
+    if roll.flags.is_off_route:
+        return replace(plan, exchanges=())
+    if not roll.flags.has_news:
+        return plan
+    return replace(plan.with_terms(set(roll.terms)), mixes_samples=plan.mixes_samples or roll.lacks_gradient_cache)
+
+
+def _has_wrong_weights(summation: Summation, plan: Plan, roll: RollCall) -> bool:
+    if not roll.flags.has_news:
+        return roll.flags.is_off_route
+    # A new scalar had its right weight, and only lacked a slot in the messages.
+    new = summation.window.plan
+    is_right = new.means == plan.means and summation.gradients.can_take(new.groups)
+    return not is_right or summation.weighting.is_provisional or roll.lacks_gradient_cache or roll.flags.is_off_route
+
+
+def _kind_of_step(summation: Summation, unused: list[bool]) -> Any:
+    return summation.gradients.reducer, bytes(unused)
 
 
 def _loss_for_closure(updates: list[Update], window: Window) -> Tensor:
+    results = updates[-1].results
     if len(updates) == 1 and not updates[0].applied:
-        raise _SkippedError
-    if not updates[-1].applied:
+        raise _LeaveStepError
+    if results is None or not updates[-1].applied:
         raise SafedistError(
             f"the loss or its gradient was non-finite in call {len(updates)} of the optimizer's closure, when the step "
             "had already moved the weights.\nLower the learning rate, and resume from the last checkpoint."
         )
-    return torch.tensor(sum(updates[-1].ledger.values.values()), dtype=torch.float64, device=window.device)
+    return torch.tensor(sum(results.values.values()), dtype=torch.float64, device=window.device)

@@ -9,12 +9,13 @@ import torch
 
 from safedist._compat import Inventory
 from safedist._data.parts import Part, note_size
-from safedist._parallel.forward_pass import new_pass
+from safedist._parallel.forward_pass import Route, new_pass
 from safedist._parallel.strategy import Strategy
 from safedist._runtime.activity import phase
 from safedist._step.micro_batch_size import MicroBatchSize
 from safedist._step.plan import Plan
 from safedist._step.program import Program
+from safedist._step.scaler import Scaler
 from safedist._step.terms import Reading, Terms, flatten_terms
 
 
@@ -22,6 +23,10 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     if precision == "fp32":
         return nullcontext()
     return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+
+
+class OffRouteError(Exception):
+    """The loss has failed on the stand-in for a gather whose rows were not those of the plan."""
 
 
 @dataclass
@@ -37,10 +42,13 @@ class Window:
     precision: str
     step: int
     micro_batch_size: MicroBatchSize
-    has_fields_only: bool
     is_custom: bool
     """Whether the call comes from a train_step of the user's."""
     plan: Plan
+    scaler: Scaler
+    compiles: bool = False
+    shapes: int = 0
+    """A digest that the checks may leave in forward, and which the ranks compare."""
 
     @property
     def strategy(self) -> Strategy:
@@ -51,7 +59,7 @@ class Window:
         return self.program.device
 
     def loss_scale(self) -> float:
-        return self.plan.fp16_scale if self.precision == "fp16" else 1.0
+        return self.scaler.fp16_scale if self.precision == "fp16" else 1.0
 
     @property
     def batches(self) -> list[Any]:
@@ -64,16 +72,22 @@ class Window:
 
     @contextmanager
     def forward(
-        self, part: Part, reading: Reading, watcher: AbstractContextManager[Any] | None = None
+        self,
+        part: Part,
+        reading: Reading,
+        watcher: AbstractContextManager[Any] | None = None,
+        route: Route | None = None,
     ) -> Iterator[Terms]:
-        """Backward belongs inside this context, since checkpointed blocks replay their collectives from its tape."""
-        with new_pass(samples=part.samples, relay=part.relay), torch.enable_grad():
+        """Backward belongs inside this context, since checkpointed blocks replay their collectives from it."""
+        with new_pass(samples=part.samples, relay=part.relay, route=route) as own, torch.enable_grad():
             with phase("computing the loss"), watcher or nullcontext():
                 try:
                     with self.strategy.forward(), autocast(self.device, self.precision):
                         losses = self.loss_fn(part.batch)
                 except Exception as error:
                     note_size(error, part)
+                    if own.is_off_route:
+                        raise OffRouteError from error
                     raise
                 terms = flatten_terms(losses, self.device, reading)
                 if part.relay:

@@ -40,12 +40,10 @@ def test_idle_heads_do_not_decay_and_one_warning_names_them(ranks):
     assert torch.equal(state["never.weight"], IdleHeads().build_model().never.weight)
 
 
-def flags_and_gradients(case):
+def without_gradients(case):
     trainer = case.trainer()
     trainer.fit()
-    ((_, reducer),) = trainer._SafeTrainer__updater._reducers.values()
-    missing = [name for name, parameter in trainer.model.named_parameters() if parameter.grad is None]
-    return reducer.ddp.find_unused_parameters, missing
+    return [name for name, parameter in trainer.model.named_parameters() if parameter.grad is None]
 
 
 class Branch(Case):
@@ -59,11 +57,11 @@ class Branch(Case):
         return F.mse_loss(model.branch(hidden) if step in self.used else hidden, batch[1])
 
 
-def test_dry_run_chooses_the_flag_and_unused_gradients_stay_none(ranks):
+def test_unused_gradients_stay_none(ranks):
     idle = ["branch.weight", "branch.bias"]
-    assert ranks.run(flags_and_gradients, Branch(unused_parameters="ignore"))[-1] == (True, idle)
-    assert ranks.run(flags_and_gradients, Branch(used=range(5)))[-1] == (False, idle)
-    assert ranks.run(flags_and_gradients, Branch(used=range(10)))[-1] == (False, [])
+    assert ranks.run(without_gradients, Branch(unused_parameters="ignore"))[-1] == idle
+    assert ranks.run(without_gradients, Branch(used=range(5)))[-1] == idle
+    assert ranks.run(without_gradients, Branch(used=range(10)))[-1] == []
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])

@@ -1,0 +1,126 @@
+"""What the hosts tell each other in an update. Each message is sent early, and read once the device has its work."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from safedist._runtime import world
+from safedist._runtime.communication import finish, gather_objects, raise_out_of_step, start_sum
+from safedist._runtime.signals import Requests
+from safedist._step.terms import TermKey
+from safedist._step.window import Window
+from safedist._wording import by_ranks
+from safedist.errors import SafedistError
+
+_BITS = 63
+
+
+class Flags(NamedTuple):
+    """What a rank has met in its forward passes. In a roll call, what any rank has."""
+
+    has_news: bool = False
+    """A term, or a collective between micro-batches, that the plan lacks."""
+    is_off_route: bool = False
+    has_ended: bool = True
+    """Whether the loss returned, which it may not do off the route."""
+    ran_eagerly: bool = False
+    """No compiled graph fitted."""
+    ran_partly_compiled: bool = False
+
+
+class RollCall(NamedTuple):
+    """The same on every rank."""
+
+    requests: Requests
+    flags: Flags
+    terms: list[TermKey]
+    """Those that some rank had."""
+    shapes: tuple[int, ...]
+    """Each rank's `Window.shapes`."""
+    new_terms: tuple[str, ...] = ()
+    lacks_gradient_cache: bool = False
+
+
+class Message:
+    """A row of integers from each host."""
+
+    def __init__(self, row: Sequence[int]) -> None:
+        self._rows = [list(row)]
+        self._work = None
+        if world.size() > 1:
+            self._table = torch.zeros(world.size(), len(row), dtype=torch.int64, device="cpu")
+            self._table.numpy()[world.rank()] = row
+            self._work = start_sum(self._table, "hosts")
+
+    def columns(self) -> list[tuple[int, ...]]:
+        if self._work:
+            finish(self._work)
+            self._rows, self._work = self._table.tolist(), None
+        return list(zip(*self._rows, strict=True))
+
+
+def call_roll(window: Window, requests: Requests, flags: Flags, terms: Iterable[TermKey], checksum: int) -> Message:
+    batches = sum(part.digest + part.total for part in window.parts) % 2**32
+    digests = batches, window.program.optimizers.digest_of_rates(window.optimizer), checksum, window.shapes % 2**63
+    wishes = requests.wants_stop, requests.interrupt, bool(requests.doubts), requests.lost_rows
+    return Message([*digests, *wishes, *flags, *map(set(terms).__contains__, window.plan.terms)])
+
+
+def read_roll(window: Window, message: Message) -> RollCall:
+    """Raises on every rank if they are not doing the same."""
+    batches, rates, checksums, shapes, *columns = message.columns()
+    if len(set(batches)) > 1:
+        _refuse_other_batches(window, batches)
+    if len(set(rates)) > 1:
+        window.program.optimizers.require_equal_settings()
+    stop, interrupt, doubt, lost_rows, *rest = map(any, columns)
+    flags, present = Flags(*rest[: len(Flags._fields)]), rest[len(Flags._fields) :]
+    if len(set(checksums)) > 1 and not flags.is_off_route:
+        raise_out_of_step("the end of a forward pass that took other batch-norm layers")
+    terms = [key for key, is_present in zip(window.plan.terms, present, strict=True) if is_present]
+    return RollCall(Requests(stop, interrupt, doubt, lost_rows), flags, terms, shapes)
+
+
+def _refuse_other_batches(window: Window, digests: Sequence[int]) -> None:
+    seen = list(zip(digests, gather_objects("the sizes of the batches", window.samples), strict=True))
+    views = "; ".join(f"{ranks} saw {samples} samples, digest {digest}" for ranks, (digest, samples) in by_ranks(seen))
+    raise SafedistError(
+        f"the ranks disagree on which samples the global batch holds ({views}).\n"
+        "Every rank must build the same loader. A sampler or stream must draw from torch's, NumPy's or Python's global "
+        "generator, or from one with a fixed seed. A stream that gives each rank its own samples needs "
+        "shards_itself = True."
+    )
+
+
+class Attendance:
+    """What the ranks learn only in backward. It is needed before the optimizer only by a rank with idle parameters."""
+
+    def __init__(self, idle: list[bool], is_late: bool, is_irregular: bool) -> None:
+        self._idle = idle
+        words = [_as_word(idle[start : start + _BITS]) for start in range(0, len(idle), _BITS)] if any(idle) else None
+        self._message = Message([is_late, is_irregular, *(words or [0] * -(-len(idle) // _BITS))])
+
+    def unused(self) -> list[bool]:
+        """For each parameter, whether it was idle on every rank."""
+        return self._for_each(all) if any(self._idle) else self._idle
+
+    def partly_idle(self) -> tuple[int, ...]:
+        """The parameters that some ranks used, and others did not."""
+        if all(len(set(words)) == 1 for words in self._message.columns()[2:]):
+            return ()
+        return tuple(index for index, is_split in enumerate(self._for_each(lambda own: len(set(own)) > 1)) if is_split)
+
+    def has_late_gradient(self) -> bool:
+        return any(self._message.columns()[0])
+
+    def is_irregular(self) -> bool:
+        return any(self._message.columns()[1])
+
+    def _for_each(self, rule: Callable[[Iterable[int]], bool]) -> list[bool]:
+        columns = [set(words) for words in self._message.columns()[2:]]
+        return [rule([word >> n % _BITS & 1 for word in columns[n // _BITS]]) for n in range(len(self._idle))]
+
+
+def _as_word(flags: list[bool]) -> int:
+    return sum(flag << place for place, flag in enumerate(flags))
