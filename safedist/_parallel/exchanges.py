@@ -57,6 +57,8 @@ def exchange(x: Tensor, is_gather: bool) -> Tensor:
             "batches, so it would hang.\nUpdate a metric with this rank's values instead; safedist merges the "
             "metrics' states."
         )
+    if own.is_local(_label(x, is_gather)):
+        return x
     call = None if is_replaying() else _planned_call(own, is_gather)
     if call and not _is_planned(x, is_gather):
         return _off_route(x, call, own)

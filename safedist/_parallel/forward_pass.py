@@ -43,6 +43,8 @@ class ForwardPass:
     relay: Any = None
     """That of the micro-batch at hand, if there are any."""
     route: Route | None = None
+    is_whole: bool = False
+    """Whether every rank has the whole batch here, and so needs no collective."""
 
     mixes_samples: bool = False
     """Whether `all_gather` or `all_sum` was called, which one process notes too."""
@@ -96,6 +98,10 @@ class ForwardPass:
             return earlier[0][1]
         return min(earlier, key=lambda entry: float((entry[0].double() - local.double()).abs().sum()))[1]
 
+    def is_local(self, label: str) -> bool:
+        """A checkpoint inside a shared module is replayed outside it, and must find what it found there."""
+        return self.is_whole and not (is_replaying() and label in self._results)
+
     def link(self, token: Tensor) -> None:
         """Notes a small output of the node of the collective that `once` has just run."""
         if not is_replaying():
@@ -123,7 +129,8 @@ def current_pass() -> ForwardPass:
 @contextmanager
 def new_pass(**changes: Any) -> Iterator[ForwardPass]:
     outer = current_pass()
-    own = ForwardPass(**{"mode": outer.mode, "samples": outer.samples, "relay": outer.relay} | changes)
+    inherited = {"mode": outer.mode, "samples": outer.samples, "relay": outer.relay, "is_whole": outer.is_whole}
+    own = ForwardPass(**inherited | changes)
     open_passes.append(own)
     try:
         yield own

@@ -44,7 +44,7 @@ def _forward(module: Any, forward: Any, layer: Layer, *args: Any, **kwargs: Any)
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling() and own.route is None:
         return _eagerly(module, forward, layer, *args, **kwargs)
-    if own.route is None and world.size() == 1:
+    if own.route is None and (world.size() == 1 or own.is_local(layer.label)):
         return forward(*args, **kwargs)
     is_plain = getattr(forward, "__func__", None) is BatchNorm.forward and module.track_running_stats
     if is_plain and module.training and module.momentum is not None and args:

@@ -53,7 +53,7 @@ class CompiledLoss:
         self.stance: Any = "eager_on_recompile"
         self.known_runs: set[tuple[int, ...]] = set()
         self.observed: _Observed
-        self.is_due, self.is_given_up, self.sits_out = True, False, False
+        self.is_due, self.is_fresh, self.is_given_up, self.sits_out = True, False, False, False
         self.compilations = self.in_vain = 0
         self._misses = 0.0
         # torch keeps its graphs on the code object, and other trainers' must not count against its limits.
@@ -98,7 +98,9 @@ class CompiledLoss:
         """Whether the update must be taken again: eagerly, or once its batch has been compiled for."""
         has_missed = flags.ran_eagerly or flags.ran_partly_compiled
         self._misses = self._misses * _FADING + has_missed
-        self.in_vain *= has_missed
+        # The batch that a graph was compiled for is bound to fit it.
+        self.in_vain *= has_missed or self.is_fresh
+        self.is_fresh = False
         if self._misses >= _MISSES_TO_COMPILE:
             self.is_due, self._misses = True, 0.0
         self.sits_out = flags.ran_partly_compiled and not self.is_due
@@ -127,6 +129,8 @@ class Compiler:
     def loss_for(self, window: Window, rehearse: Rehearse) -> CompiledLoss | None:
         """None for an update that all ranks take eagerly."""
         if not window.compiles or any(part.total < world.size() for part in window.parts):
+            return None
+        if window.is_whole:
             return None
         if window.optimizer not in self._losses:
             self._losses[window.optimizer] = CompiledLoss(_can_replay(window))
@@ -166,7 +170,8 @@ class Compiler:
                 return f"the loss failed to compile ({problems[0]})"
         if compiled is None:
             return None
-        loss.is_due, loss.compilations, loss.in_vain = False, loss.compilations + 1, loss.in_vain + 1
+        loss.is_due, loss.is_fresh = False, True
+        loss.compilations, loss.in_vain = loss.compilations + 1, loss.in_vain + 1
         if differences := _differences(loss, window, eager, compiled, rehearse):
             return f"the compiled pass differs from the eager one in {differences}"
         graphs = max(map(len, loss.known_runs))

@@ -9,7 +9,7 @@ from safedist._runtime import world
 from safedist._runtime.communication import finish, gather_objects, raise_out_of_step, start_sum
 from safedist._runtime.signals import Requests
 from safedist._step.terms import TermKey
-from safedist._step.window import Window
+from safedist._step.window import SHAPE_SLOTS, Window
 from safedist._wording import by_ranks
 from safedist.errors import SafedistError
 
@@ -36,7 +36,7 @@ class RollCall(NamedTuple):
     flags: Flags
     terms: list[TermKey]
     """Those that some rank had."""
-    shapes: tuple[int, ...]
+    shapes: list[tuple[int, ...]]
     """Each rank's `Window.shapes`."""
     new_terms: tuple[str, ...] = ()
     lacks_gradient_cache: bool = False
@@ -62,14 +62,15 @@ class Message:
 
 def call_roll(window: Window, requests: Requests, flags: Flags, terms: Iterable[TermKey], checksum: int) -> Message:
     batches = sum(part.digest + part.total for part in window.parts) % 2**32
-    digests = batches, window.program.optimizers.digest_of_rates(window.optimizer), checksum, window.shapes % 2**63
+    digests = batches, window.program.optimizers.digest_of_rates(window.optimizer), checksum
     wishes = requests.wants_stop, requests.interrupt, bool(requests.doubts), requests.lost_rows
-    return Message([*digests, *wishes, *flags, *map(set(terms).__contains__, window.plan.terms)])
+    return Message([*digests, *window.shapes, *wishes, *flags, *map(set(terms).__contains__, window.plan.terms)])
 
 
 def read_roll(window: Window, message: Message) -> RollCall:
     """Raises on every rank if they are not doing the same."""
-    batches, rates, checksums, shapes, *columns = message.columns()
+    batches, rates, checksums, *columns = message.columns()
+    shapes, columns = list(zip(*columns[:SHAPE_SLOTS], strict=True)), columns[SHAPE_SLOTS:]
     if len(set(batches)) > 1:
         _refuse_other_batches(window, batches)
     if len(set(rates)) > 1:

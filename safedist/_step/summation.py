@@ -73,7 +73,7 @@ class Summation:
     def _route_for(self, piece: Part) -> Route | None:
         """On the CPU a message between the hosts holds nothing up, and gives a better account of a fault."""
         ranks, plan, device = world.size(), self.window.plan, self.window.device
-        if piece.relay or not (self.compiled or (ranks > 1 and device.type != "cpu")):
+        if piece.relay or self.window.is_whole or not (self.compiled or (ranks > 1 and device.type != "cpu")):
             return None
         each, extra = divmod(piece.total, ranks)
         sizes = (each + 1,) * extra + (each,) * (ranks - extra)

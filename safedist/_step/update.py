@@ -133,7 +133,7 @@ class Updater:
         with phase("summing gradients"):
             results, unused = summation.ledger.read(), summation.attendance.unused()
         trusted = [key for key in results.values if key.kind == "labels" and key not in summation.weighting.divided]
-        if miscounted := [key for key in trusted if results.counts[key] != window.samples]:
+        if miscounted := [key for key in trusted if results.counts[key] != window.samples * summation.weighting.copies]:
             self._adopt(window, window.plan.counting_labels_of(miscounted))
         if not self._holds_after_backward(attempt) or miscounted:
             attempt.undo()

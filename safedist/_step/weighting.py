@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from safedist._data.parts import Part
+from safedist._runtime import world
 from safedist._runtime.communication import sum_in_place
 from safedist._step.micro_batches import is_cut, pieces
 from safedist._step.rehearsal import rehearsing
@@ -33,6 +34,8 @@ class Weighting:
         counts_labels = window.device.type != "cpu" and (self._is_single or len(plan.terms) == 1)
         self.divided = [key for key in plan.terms if key.kind == "mean" or (key.kind == "labels" and counts_labels)]
         self.is_provisional = bool(self.divided) and not self._is_single and len(plan.terms) == 1
+        self.copies = world.size() if window.is_whole else 1
+        """How many ranks have each sample."""
         self._factors: dict[TermKey, Tensor] = {}
 
     def count_first(self) -> None:
@@ -78,7 +81,8 @@ class Weighting:
         if key in self.divided:
             return 1 / self._window.scaler.expected_count if self.is_provisional else self._factors[key]
         # A Mean that the plan lacks gets no weight, and the update is taken again.
-        return samples / self._window.samples if key.is_by_share else float(key.kind == "sum")
+        share = samples / self._window.samples if key.is_by_share else float(key.kind == "sum")
+        return share / self.copies
 
     def _count(self, part: Part) -> Tensor:
         # Gradients stay on, since the loss may take some itself.

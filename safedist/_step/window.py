@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from safedist._step.plan import Plan
 from safedist._step.program import Program
 from safedist._step.scaler import Scaler
 from safedist._step.terms import Reading, Terms, flatten_terms
+
+SHAPE_SLOTS = 16
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
@@ -47,8 +49,11 @@ class Window:
     plan: Plan
     scaler: Scaler
     compiles: bool = False
-    shapes: int = 0
-    """A digest that the checks may leave in forward, and which the ranks compare."""
+    is_whole: bool = False
+    """Whether every rank runs the loss on the whole batch."""
+    around_pass: Callable[["Window", Part], AbstractContextManager[Any]] | None = None
+    shapes: list[int] = field(default_factory=lambda: [0] * SHAPE_SLOTS)
+    """Digests that the checks may leave in forward, and which the ranks compare."""
 
     @property
     def strategy(self) -> Strategy:
@@ -79,7 +84,11 @@ class Window:
         route: Route | None = None,
     ) -> Iterator[Terms]:
         """Backward belongs inside this context, since checkpointed blocks replay their collectives from it."""
-        with new_pass(samples=part.samples, relay=part.relay, route=route) as own, torch.enable_grad():
+        with (
+            new_pass(samples=part.samples, relay=part.relay, route=route, is_whole=self.is_whole) as own,
+            self.around_pass(self, part) if self.around_pass else nullcontext(),
+            torch.enable_grad(),
+        ):
             with phase("computing the loss"), watcher or nullcontext():
                 try:
                     with self.strategy.forward(), autocast(self.device, self.precision):
