@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from safedist._compat import buffers_of
+from safedist._compat import HOOK_TABLES, buffers_of, gradient_hooks, is_sharded
+from safedist._data.settings import is_setting
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import generators_among, set_state, state_of
+from safedist._runtime.randomness import set_state, state_of
+from safedist._runtime.reach import generators_among
 
-_SCALARS = (bool, int, float, str, type(None))
-_LONGEST_SETTING = 1000
 _Key = tuple[str, str, str]
 """The kind of thing, its module's name, and its own."""
 
@@ -35,16 +35,26 @@ class ModelChanges:
         return self._start
 
     def state_dict(self) -> list[Any]:
-        start, found = self.begin(), list(self._survey())
-        changed = [(key, value) for key, mark, value in found if mark != start.get(key)]
-        # A count or a flag may describe a cache that is not saved.
-        caching = {key[1] for key, _ in changed if key[0] == "object" or (key[0] == "tensor" and key not in start)}
-        return [
-            (key, start.get(key), value)
-            for key, value in changed
-            if key[0] == "buffer"
-            or (key in start and key[0] != "object" and not (key[1] in caching and _may_describe_cache(key, value)))
-        ]
+        start = self.begin()
+        changed = {key: value for key, mark, value in self._survey() if key not in start or mark != start[key]}
+        caching = {path for kind, path, _ in changed if kind == "object"}
+        with_tensor = {key[1] for key in changed if key[0] == "tensor" and key not in start}
+        hooked = [f"{path}." for kind, path, _ in changed if kind == "hooks"]
+
+        def is_saved(key: _Key, value: Any) -> bool:
+            """A count or a flag may describe a cache or a hook, which is not saved and has to be made again."""
+            kind, path, _ = key
+            if kind == "setting" and isinstance(value, bool):
+                has_hooks = any(not path or own.startswith(f"{path}.") for own in hooked)
+                if has_hooks or (key not in start and path not in with_tensor):
+                    return False
+            if kind == "setting" and not isinstance(value, float | np.floating):
+                return path not in caching
+            if kind in ("setting", "tensor"):
+                return key in start or path not in caching
+            return kind == "buffer" or (key in start and kind not in ("object", "hooks"))
+
+        return [(key, start.get(key), value) for key, value in changed.items() if is_saved(key, value)]
 
     def load_state_dict(self, state: list[Any] | None) -> None:
         start, modules = self.begin(), dict(self._model.named_modules())
@@ -57,7 +67,7 @@ class ModelChanges:
                 module.get_parameter(name).requires_grad_(value)
             elif kind == "generator":
                 set_state(getattr(module, name), value)
-            elif type(value) is list and type(getattr(module, name)) is list:
+            elif type(value) is list and type(getattr(module, name, None)) is list:
                 getattr(module, name)[:] = value
             elif kind == "buffer" and hasattr(module, name) and is_lazy(getattr(module, name)):
                 # The weights give it its shape.
@@ -70,9 +80,11 @@ class ModelChanges:
                 setattr(module, name, value)
 
     def _survey(self) -> Iterator[tuple[_Key, Any, Any]]:
-        """Each thing, with a mark that changes when it does, and its value."""
+        """Yields each thing, with a mark that changes when it does, and its value."""
         for path, module in self._model.named_modules():
             yield ("mode", path, "training"), module.training, module.training
+            if hooks := _count_hooks(module):
+                yield ("hooks", path, ""), hooks, None
             for name, parameter in module.named_parameters(recurse=False):
                 yield ("trained", path, name), parameter.requires_grad, parameter.requires_grad
             buffers, unsaved = buffers_of(module)
@@ -83,12 +95,12 @@ class ModelChanges:
                     # The weights hold a saved buffer's values, but fit only a buffer of their shape.
                     yield ("buffer", path, name), _mark(buffer, by_value=name in unsaved), buffer
             for name, value in vars(module).items():
-                if name in ("training", "forward") or (isinstance(value, Tensor) and value.requires_grad):
+                if name in ("training", "forward", *HOOK_TABLES) or (isinstance(value, Tensor) and value.requires_grad):
                     continue
-                if _is_setting(value):
+                if is_setting(value):
                     # One kind for all types, since a rate of 0 may become 0.5.
                     yield ("setting", path, name), copy.copy(value), copy.copy(value)
-                elif isinstance(value, Tensor):
+                elif isinstance(value, Tensor) and not is_sharded(value):
                     yield ("tensor", path, name), _mark(value, by_value=True), value
                 elif generators_among([value]):
                     yield ("generator", path, name), fingerprint(state_of(value)), state_of(value)
@@ -96,14 +108,14 @@ class ModelChanges:
                     yield ("object", path, name), id(value), None
 
 
-def _is_setting(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return len(value) <= _LONGEST_SETTING and all(type(item) in _SCALARS for item in value)
-    return type(value) in _SCALARS or isinstance(value, np.floating | np.integer)
-
-
-def _may_describe_cache(key: _Key, value: Any) -> bool:
-    return key[0] == "setting" and not isinstance(value, float | np.floating)
+def _count_hooks(module: nn.Module) -> int:
+    """Counts those of the program and its libraries, on the module and its own parameters."""
+    tables = [table for name in HOOK_TABLES if isinstance(table := vars(module).get(name), dict)]
+    tables += [table for parameter in module.parameters(recurse=False) for table in gradient_hooks(parameter)]
+    hooks = [getattr(hook, "func", hook) for table in tables for hook in table.values() if callable(hook)]
+    return sum(
+        not str(getattr(hook, "__module__", "")).startswith(("safedist._", "torch.distributed")) for hook in hooks
+    )
 
 
 def _mark(tensor: Tensor, by_value: bool) -> str:

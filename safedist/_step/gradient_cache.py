@@ -60,6 +60,9 @@ class Alone:
     def carry(self, terms: Terms) -> None:
         pass
 
+    def for_placeholder(self) -> "Alone":
+        return Alone()
+
     @contextmanager
     def excusing_errors(self) -> Iterator[None]:
         """With only its own rows for an answer, a sound loss may fail."""
@@ -73,7 +76,7 @@ class Alone:
 class _Answers(Alone):
     """For one piece, in one pass."""
 
-    def __init__(self, calls: list[_Call], index: int | None, place: tuple[int, int], is_real: bool) -> None:
+    def __init__(self, calls: list[_Call], index: int | None, place: tuple[int, int] | None, is_real: bool) -> None:
         """A placeholder has no `index`. It only gets the results, for what the loss does with them to buffers."""
         super().__init__(place)
         self._calls, self._index, self._is_real = calls, index, is_real
@@ -97,6 +100,9 @@ class _Answers(Alone):
         self.inputs.append(x)
         self.results.append(result.requires_grad_(not self._is_real and result.is_floating_point()))
         return result.clone()
+
+    def for_placeholder(self) -> Alone:
+        return _Answers(self._calls, None, self.place, self._is_real)
 
     def _is_expected(self, call: _Call, x: Tensor, gather: bool) -> bool:
         if self._index is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from safedist._data.cutting import cut_out, piece_rows
 from safedist._data.parts import Part
-from safedist._parallel.forward_pass import new_pass
+from safedist._parallel.forward_pass import current_pass, new_pass
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import AbandonedError, gather_numbers, giving_up_together
@@ -40,6 +40,11 @@ def pieces(window: Window, reading: Reading, *, with_gradients: bool = True) -> 
             continue
         own = _Pieces(window, part, reading)
         relays = own.relays(with_gradients)
+        if window.strategy.divides_gradients and current_pass().mode == "real":
+            # Each backward is a collective, so all ranks need as many. These come first, to leave no trace.
+            for _ in range(len(relays), len(piece_rows(part.largest, window.micro_batch_size.samples))):
+                yield own.piece(0, relays[0].for_placeholder())._replace(samples=0)
+                own.start.restore()
         for index, relay in enumerate(relays):
             if index:
                 own.start.restore_for_next_micro_batch()
