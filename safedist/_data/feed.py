@@ -3,7 +3,6 @@
 import itertools
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 from safedist._data.indexed import IndexedParts, samplers_of
 from safedist._data.layout import Layout
+from safedist._data.loader_state import LoaderState
 from safedist._data.moving import to_device
 from safedist._data.parts import Part, Place, count_samples
 from safedist._data.reloading import Reloaded
@@ -21,8 +21,7 @@ from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_number, require_agreement
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import generators_among, reachable, set_state, state_of
-from safedist._runtime.notices import warn
+from safedist._runtime.holdings import generators_among, reachable
 from safedist._runtime.randomness import streams_preserved
 from safedist.errors import SafedistError
 
@@ -30,7 +29,16 @@ _numbers = itertools.count()
 
 
 class Feed:
-    def __init__(self, name: str, loader: Any, seed: int, device: torch.device, *, training: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        loader: Any,
+        seed: int,
+        device: torch.device,
+        *,
+        training: bool,
+        resume_settings: str | None = None,
+    ) -> None:
         self.name, self.loader, self._device = name, loader, device
         place = Place(world.rank(), world.size(), needs_placeholder=training)
         self._source = _source_for(name, () if loader is None else loader, place, seed)
@@ -44,8 +52,7 @@ class Feed:
         self._peeked: list[Part] | None = None
         self.number = next(_numbers)
         self._is_for_training, self._next_epoch = training, 0
-        self._opening: tuple[int, int | None] | None = None
-        """An epoch that has been begun, and the digest of its first batch."""
+        self._state = LoaderState(name, loader if training else None, may_differ=resume_settings == "new")
         self.identity = self._identity()
         require_agreement(
             "the data",
@@ -112,7 +119,7 @@ class Feed:
             self._open, self._next = self.read(epoch, position), (epoch, position)
         if self._peeked is None:
             self._peeked = list(islice(self._open, count))
-            self._check_opening(epoch, position)
+            self._state.check(epoch, position, self._source.opening)
         if not self._peeked:
             raise SafedistError(
                 f"{self.name} has no batch {position} in epoch {epoch}.\nCheck that the dataset is not empty, that "
@@ -125,45 +132,16 @@ class Feed:
         self._peeked, self._next = None, (epoch, position + len(parts))
         return parts
 
-    def _check_opening(self, epoch: int, position: int) -> None:
-        opening = epoch, self._source.opening
-        if position and self._opening and self._opening[0] == epoch and self._opening != opening:
-            warn(
-                f"{self.name} gives other batches in epoch {epoch} than it gave before the stop, so some samples will "
-                "repeat and others be missed. Let it draw from torch's, NumPy's or Python's global generator, or seed "
-                "its own from the epoch in set_epoch."
-            )
-        self._opening = opening
-
-    @cached_property
-    def generators(self) -> list[Any]:
-        """Those with which a map-style dataset, or its collate function, draws for itself."""
-        if not isinstance(self._source, IndexedParts) or not isinstance(self.loader, DataLoader):
-            return []
-        return generators_among(reachable([self.loader.dataset, self.loader.collate_fn]))
-
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "keeps_state": self._source.keeps_state,
-            "opening": self._opening,
-            "generators": [(type(generator).__name__, state_of(generator)) for generator in self.generators],
-        }
+        return {"keeps_state": self._source.keeps_state, **self._state.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         if state is None:
             # Format 1 did not note it.
-            self._source.keeps_state |= not self.generators and bool(generators_among(reachable([self.loader])))
+            self._source.keeps_state |= not self._state.generators and bool(generators_among(reachable([self.loader])))
             return
         self._source.keeps_state |= state["keeps_state"]
-        self._opening = state["opening"]
-        if self.generators and isinstance(self.loader, DataLoader) and self.loader.num_workers:
-            warn(
-                f"the dataset of {self.name} draws from a generator of its own, which its workers start afresh. So its "
-                "draws differ from those of an unbroken run. Draw from torch's, NumPy's or Python's global generator."
-            )
-        for generator, (kind, saved) in zip(self.generators, state["generators"], strict=False):
-            if type(generator).__name__ == kind:
-                set_state(generator, saved)
+        self._state.load_state_dict(state)
 
     def close(self) -> None:
         if self._open is not None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDataset
 
+from safedist._data.own_draws import OwnDraws
 from safedist._data.parts import Origin, Part, Place, failed_part, with_last_marked
 from safedist._data.reloading import Reloaded, copy_of, digest_of
 from safedist._data.workers import StandIn, loader_like
@@ -52,11 +53,11 @@ class _PartLoader(StandIn):
         return len(self._dataset)
 
     def __getitem__(self, order: _Order) -> Part:
-        if not order.indices:
-            return order.part
-        samples = self.load(order)
+        samples = self._load_own(order)
         if isinstance(samples, Part):
             return samples
+        if not order.indices:
+            return order.part
         try:
             return order.part._replace(batch=self._collate(samples))
         except Exception as error:
@@ -67,6 +68,16 @@ class _PartLoader(StandIn):
                     "one that drops bad samples may be left with none)"
                 )
             return failed_part(what, error)
+
+    def _load_own(self, order: _Order) -> Any:
+        indices, _, position = cast(Origin, order.part.origin).value
+        if self._fetches_batches_only or not self._draws.needs_whole_batch(order.epoch_seed, len(indices)):
+            samples = self.load(order) if order.indices else []
+        else:
+            whole, start = self.load(order._replace(indices=indices, position=position)), order.position - position
+            samples = whole if isinstance(whole, Part) else whole[start : start + len(order.indices)]
+        failure = self._draws.note_batch()
+        return Part(None, 0, 0, failure=failure) if failure else samples
 
     def load(self, order: _Order) -> Any:
         """The samples, or a part that has failed."""
@@ -85,11 +96,11 @@ class _PartLoader(StandIn):
         return samples
 
 
-def _part_loader(dataset: Any, collate: Any) -> _PartLoader:
+def _part_loader(dataset: Any, collate: Any, draws: OwnDraws | None = None) -> _PartLoader:
     kind = type(_under_subsets(dataset))
     batches_only = getattr(kind, "__getitem__", Dataset.__getitem__) is Dataset.__getitem__
     return _PartLoader(
-        dataset, _collate=collate, _may_draw=kind is not TensorDataset, _fetches_batches_only=batches_only
+        dataset, _collate=collate, _draws=draws, _may_draw=kind is not TensorDataset, _fetches_batches_only=batches_only
     )
 
 
@@ -103,7 +114,8 @@ class IndexedParts:
         own = generators_among(reachable(samplers, lambda value: value is not loader.dataset))
         has_own = any(not isinstance(generator, torch.Generator) or generator not in seeded for generator in own)
         self.keeps_state = has_own or (is_custom and not any(hasattr(sampler, "set_epoch") for sampler in samplers))
-        part_loader = _part_loader(loader.dataset, loader.collate_fn)
+        self.draws = OwnDraws(loader.dataset)
+        part_loader = _part_loader(loader.dataset, loader.collate_fn, self.draws)
         self._orders = _Orders()
         self._parts = loader_like(
             loader, part_loader, sampler=self._orders, persistent_workers=loader.persistent_workers

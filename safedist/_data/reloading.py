@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ def copy_of(dataset: Any) -> Any:
     """Its state is its own, and its data is shared."""
     shared: dict[int, Any] = {}
     for value in reachable([dataset]):
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor | Synchronized):
             shared[id(value)] = value
         elif isinstance(value, np.ndarray):
             shared[id(value)] = value.view()
