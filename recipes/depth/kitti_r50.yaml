@@ -6,6 +6,7 @@ data:
   min_depth: 1
   max_depth: 80
   eval_crop: garg
+  train_crop: null
   benchmark_crop: true
   train_size: [352, 704]
   rotation: 1

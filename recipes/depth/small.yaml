@@ -18,11 +18,12 @@ data:
   colour_jitter: 0.3
   batch_size: 8
   val_batch_size: 8
-  workers: 0
+  workers: auto
 model:
   _target_: safedist.tasks.depth.DepthModel
   backbone: resnet18.a1_in1k
   pretrained: true
+  normalisation: backbone
   channels: 64
   max_depth: ${data.max_depth}
 optimizer: {_target_: torch.optim.AdamW, lr: 1e-3, weight_decay: 0.01, fused: true}
@@ -35,4 +36,4 @@ metrics:
   scores:
     _target_: safedist.tasks.depth.DepthScores
     max_depth: ${data.max_depth}
-run: {max_steps: 300, eval_every: 100, checkpoint_every: 100, monitor: abs_rel, monitor_mode: min}
+run: {max_steps: 300, eval_every: 100, checkpoint_every: 100, monitor: abs_rel, monitor_mode: min, precision: auto}

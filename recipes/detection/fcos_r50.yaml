@@ -5,6 +5,7 @@ trainer:
   class_names: ${dataset:class_names}
   category_ids: ${dataset:category_ids}
   draw_threshold: 0.5
+  cudnn_benchmark: true
 data:
   _target_: safedist.tasks.detection.DetectionData
   root: ???
@@ -13,7 +14,7 @@ data:
   flip: 0.5
   batch_size: 16
   val_batch_size: 16
-  workers: 4
+  workers: auto
 model:
   _target_: safedist.tasks.detection.DetectionModel
   num_classes: ${dataset:num_classes}
@@ -35,4 +36,4 @@ metrics:
   scores:
     _target_: safedist.tasks.detection.DetectionScores
     class_names: ${dataset:class_names}
-run: {max_epochs: 26, monitor: ap}
+run: {max_epochs: 26, monitor: ap, precision: auto, compile: auto}

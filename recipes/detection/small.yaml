@@ -13,7 +13,7 @@ data:
   flip: 0.5
   batch_size: 4
   val_batch_size: 8
-  workers: 0
+  workers: auto
 model:
   _target_: safedist.tasks.detection.DetectionModel
   num_classes: ${dataset:num_classes}
@@ -38,4 +38,4 @@ metrics:
   scores:
     _target_: safedist.tasks.detection.DetectionScores
     class_names: ${dataset:class_names}
-run: {max_steps: 400, max_grad_norm: 10, eval_every: 200, checkpoint_every: 200, monitor: ap}
+run: {max_steps: 400, max_grad_norm: 10, eval_every: 200, checkpoint_every: 200, monitor: ap, precision: auto}

@@ -17,7 +17,7 @@ data:
   flip: 0.5
   batch_size: 3
   val_batch_size: 4
-  workers: 0
+  workers: auto
 model:
   _target_: safedist.tasks.fusion.FusionModel
   num_classes: ${dataset:num_classes}
@@ -43,4 +43,4 @@ metrics:
   scores:
     _target_: safedist.tasks.fusion.FusionScores
     class_names: ${dataset:class_names}
-run: {max_steps: 200, max_grad_norm: 10, eval_every: 100, checkpoint_every: 100, monitor: ap}
+run: {max_steps: 200, max_grad_norm: 10, eval_every: 100, checkpoint_every: 100, monitor: ap, precision: auto}

@@ -5,6 +5,7 @@ trainer:
   label_smoothing: 0.1
   triplet_margin: 0.3
   triplet_features: pooled
+  cudnn_benchmark: true
 data:
   _target_: safedist.tasks.reid.ReidData
   root: ???
@@ -12,7 +13,7 @@ data:
   batch_size: 64
   images_per_identity: 4
   val_batch_size: 128
-  workers: 4
+  workers: auto
   pad: 10
   flip: 0.5
   erase: 0.5
@@ -21,6 +22,7 @@ model:
   num_identities: ${dataset:num_identities}
   backbone: resnet50.a1_in1k
   pretrained: true
+  normalisation: backbone
   last_stride: 1
   pooling: average
   classifier: linear
@@ -34,4 +36,4 @@ scheduler:
   warmup_from: 0.1
 metrics:
   scores: {_target_: safedist.tasks.reid.ReidScores}
-run: {max_epochs: 120, eval_every: 2000, monitor: map}
+run: {max_epochs: 120, eval_every: 2000, monitor: map, precision: auto, compile: auto}

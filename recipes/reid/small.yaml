@@ -12,7 +12,7 @@ data:
   batch_size: 32
   images_per_identity: 4
   val_batch_size: 64
-  workers: 0
+  workers: auto
   pad: 6
   flip: 0.5
   erase: 0.5
@@ -21,6 +21,7 @@ model:
   num_identities: ${dataset:num_identities}
   backbone: resnet18.a1_in1k
   pretrained: true
+  normalisation: backbone
   last_stride: 2
 optimizer: {_target_: torch.optim.Adam, lr: 1e-3, weight_decay: 5e-4, fused: true}
 scheduler:
@@ -30,4 +31,4 @@ scheduler:
   warmup_steps: 30
 metrics:
   scores: {_target_: safedist.tasks.reid.ReidScores}
-run: {max_steps: 400, eval_every: 100, checkpoint_every: 100, monitor: map}
+run: {max_steps: 400, eval_every: 100, checkpoint_every: 100, monitor: map, precision: auto}

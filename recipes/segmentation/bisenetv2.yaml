@@ -4,6 +4,7 @@ trainer:
   size: ${data.size}
   aux_weight: 1.0
   hard_pixels: true
+  cudnn_benchmark: true
 data:
   _target_: safedist.tasks.segmentation.SegmentationData
   root: ???
@@ -15,7 +16,7 @@ data:
   colour_jitter: 0.4
   batch_size: 16
   val_batch_size: 8
-  workers: 4
+  workers: auto
 model:
   _target_: safedist.tasks.segmentation.BiSeNetV2
   num_classes: ${dataset:num_classes}
@@ -30,4 +31,4 @@ metrics:
   scores:
     _target_: safedist.tasks.segmentation.SegmentationScores
     class_names: ${dataset:class_names}
-run: {max_steps: 150000, eval_every: 5000, checkpoint_every: 1000, monitor: miou}
+run: {max_steps: 150000, eval_every: 5000, checkpoint_every: 1000, monitor: miou, precision: auto, compile: auto}

@@ -15,12 +15,13 @@ data:
   colour_jitter: 0.3
   batch_size: 8
   val_batch_size: 8
-  workers: 0
+  workers: auto
 model:
   _target_: safedist.tasks.segmentation.SegmentationModel
   num_classes: ${dataset:num_classes}
   backbone: resnet18.a1_in1k
   pretrained: true
+  normalisation: backbone
   channels: 64
 optimizer: {_target_: torch.optim.AdamW, lr: 2e-3, weight_decay: 0.01, fused: true}
 scheduler:
@@ -32,4 +33,4 @@ metrics:
   scores:
     _target_: safedist.tasks.segmentation.SegmentationScores
     class_names: ${dataset:class_names}
-run: {max_steps: 400, eval_every: 100, checkpoint_every: 100, monitor: miou}
+run: {max_steps: 400, eval_every: 100, checkpoint_every: 100, monitor: miou, precision: auto}

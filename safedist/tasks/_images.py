@@ -78,17 +78,22 @@ def read_map(path: Path) -> Image.Image:
     )
 
 
-def read_raw(path: Path) -> Image.Image:
+def read_raw(path: Path, least_side: int | None = None) -> Image.Image:
     """The upright image in its own mode: for depth and label maps, whose values must not change."""
     with _opened(path) as image:
+        if least_side:
+            image.draft(None, (least_side, least_side))
         # Not ImageOps.exif_transpose, which also heeds tags that `image_size` cannot see without decoding.
         turn = _TO_UPRIGHT.get(_orientation(image))
         return image.copy() if turn is None else image.transpose(turn)
 
 
-def read_rgb(path: Path) -> Image.Image:
-    """The upright image as 8-bit RGB, with anything transparent on white."""
-    image = read_raw(path)
+def read_rgb(path: Path, least_side: int | None = None) -> Image.Image:
+    """The upright image as 8-bit RGB, with anything transparent on white.
+
+    With `least_side`, a JPEG is decoded at a half, a quarter or an eighth of its size if both sides stay that long.
+    """
+    image = read_raw(path, least_side)
     if image.mode == "F":
         raise SafedistError(f"{path} has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):
@@ -96,7 +101,7 @@ def read_rgb(path: Path) -> Image.Image:
         image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def side_by_side(left: Image.Image, right: Image.Image) -> Image.Image:

@@ -1,23 +1,42 @@
 """The loader settings that every task shares."""
 
-from typing import Any
+import os
+from typing import Any, Literal
 
 import torch
+from pydantic import NonNegativeInt
 from torch.utils.data import DataLoader
 
+Workers = NonNegativeInt | Literal["auto"]
+_MOST_WORKERS = 16
+_CORES_FED_BY_A_WORKER = 8
 
-def training_loader(dataset: Any, workers: int, **options: Any) -> DataLoader:
-    return _loader(dataset, workers, persistent_workers=workers > 0, **options)
+
+def worker_count(workers: Workers) -> int:
+    """`auto` takes this rank's share of the machine's cores."""
+    if workers != "auto":
+        return workers
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # Beside an accelerator, one core drives it. Without one, the model needs nearly all of them.
+    spare = cores - 1 if torch.accelerator.is_available() else cores // _CORES_FED_BY_A_WORKER
+    return min(max(spare, 0), _MOST_WORKERS)
 
 
-def shuffled_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> DataLoader:
+def training_loader(dataset: Any, workers: Workers, **options: Any) -> DataLoader:
+    count = worker_count(workers)
+    return _loader(dataset, count, persistent_workers=count > 0, **options)
+
+
+def shuffled_loader(dataset: Any, batch_size: int, workers: Workers, **options: Any) -> DataLoader:
     # A last batch of one or two images would give batch norm poor statistics.
-    drop_last = len(dataset) >= batch_size
-    return training_loader(dataset, workers, batch_size=batch_size, shuffle=True, drop_last=drop_last, **options)
+    drop_last, shuffle = len(dataset) >= batch_size, options.get("sampler") is None
+    return training_loader(dataset, workers, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, **options)
 
 
-def validation_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> DataLoader:
-    return _loader(dataset, workers, batch_size=batch_size, **options)
+def validation_loader(dataset: Any, batch_size: int, workers: Workers, **options: Any) -> DataLoader:
+    # These workers start anew for each evaluation, and one without a batch would start for nothing.
+    count = min(worker_count(workers), -(-len(dataset) // batch_size))
+    return _loader(dataset, count, batch_size=batch_size, **options)
 
 
 def _loader(dataset: Any, workers: int, **options: Any) -> DataLoader:

@@ -10,7 +10,6 @@ from safedist.tasks._dense.pairs import Pair, read_pairs
 from safedist.tasks._dense.transforms import Augmentation
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.lists import Listing
-from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD
 from safedist.tasks.depth.data import SIDES, DepthData
 from tests.tasks.drawn import blocks, save
 
@@ -95,7 +94,7 @@ def test_augmentation_moves_an_image_and_its_map_together(seed):
 
     assert moved.shape == (64, 64)
     assert set(moved.unique().tolist()) <= {-1, 0, 2}
-    brightness = pixels[0] * IMAGENET_STD[0] + IMAGENET_MEAN[0]
+    brightness = pixels[0] / 255
     # Between squares the image is blended, and either value is right.
     assert set(moved[brightness > 0.95].tolist()) == {2}
     assert set(moved[brightness < 0.05].tolist()) == {0}

@@ -144,6 +144,17 @@ def test_nyu_crop(tmp_path):
     assert data.train_loader.dataset[0][1].all()
 
 
+def test_nyu_trains_without_its_blank_border_and_is_scored_on_whole_frames(tmp_path):
+    stored = np.random.default_rng(0).integers(200, 9000, (480, 640), np.uint16)
+    root = write_set(tmp_path, [stored], [stored])
+    data = DepthData(root, train_crop="nyu", train_size=(427, 565), flip=False, colour_jitter=0)
+    image, truth = data.train_loader.dataset[0]
+    box = (43, 45, 608, 472)
+    np.testing.assert_array_equal(image.permute(1, 2, 0), Image.open(root / "rgb/train0.png").crop(box))
+    np.testing.assert_array_equal((1000 * truth).round(), Image.fromarray(stored).crop(box))
+    assert first_truth(data).shape == (480, 640)
+
+
 def test_garg_crop_is_taken_on_the_whole_frame_before_the_benchmark_crop(tmp_path):
     stored = np.full((375, 1242), 2000, np.uint16)
     root = write_set(tmp_path, [stored], [stored])
@@ -152,13 +163,14 @@ def test_garg_crop_is_taken_on_the_whole_frame_before_the_benchmark_crop(tmp_pat
     rows, columns = truth.numpy().nonzero()
     assert (rows.min() + 23, rows.max() + 23, columns.min() + 13, columns.max() + 13) == (153, 370, 44, 1196)
     red = np.asarray(Image.open(root / "rgb/val0.png"))[23:, 13:1229, 0]
-    np.testing.assert_allclose(image[0] * 0.229 + 0.485, red / 255, atol=1e-6)
+    np.testing.assert_array_equal(image[0], red)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"eval_crop": "nyu"}, r"val0\.png is 64x48.*data\.eval_crop=null"),
+        ({"train_crop": "nyu"}, r"train0\.png is 64x48.*data\.train_crop=null"),
         ({"benchmark_crop": True}, r"train0\.png is 64x48.*data\.benchmark_crop=false"),
         ({"depth_scale": 1}, r"no map in .*train\.txt has a depth between 0\.1 and 10 m.*data\.depth_scale"),
         ({"min_depth": 10}, r"data\.min_depth \(10\).*data\.max_depth \(10\)"),

@@ -54,8 +54,23 @@ def test_losses_and_detections_are_torchvisions(tmp_path, detector):
 
     batch = collate([sample for sample in training_samples(write_voc(tmp_path)) if len(sample["targets"]["labels"])])
     images, targets = batch["images"].double(), [t | {"boxes": t["boxes"].double()} for t in batch["targets"]]
+    # Many boxes of all sizes, so that they overlap, and every level has some.
+    corners = torch.rand(40, 2, 2, dtype=torch.float64).sort(dim=1).values * torch.tensor(SIZE[::-1])
+    targets[0] = {"boxes": corners.flatten(1), "labels": torch.randint(2, (40,))}
     ours = {name: value(term) for name, term in model(images, targets).items()}
-    torch.testing.assert_close(ours, theirs(list(images), targets))
+    expected = theirs(list(images), targets)
+    torch.testing.assert_close(ours, expected, rtol=1e-12, atol=0)
+    for name in expected:
+        gradients = [
+            torch.autograd.grad(
+                terms[name],
+                [*head.parameters(), *model.pyramid.parameters()],
+                retain_graph=True,
+                materialize_grads=True,
+            )
+            for terms, head in ((ours, model.detector.head), (expected, theirs.head))
+        ]
+        torch.testing.assert_close(*gradients, rtol=0, atol=1e-11)
     with torch.no_grad():
         torch.testing.assert_close(model.eval()(images), theirs.eval()(list(images)))
 
@@ -240,6 +255,25 @@ def test_full_size_recipe_steps_and_evaluates(tmp_path, recipe, write_set):
     assert not any(name.startswith("backbone.layer1") for name in changed)
 
 
+@pytest.mark.parametrize("scale", [lambda x: x, lambda x: 2 * x - 1, lambda x: (x - 0.45) / 0.22])
+def test_floats_that_are_not_from_0_to_255_are_refused(scale):
+    with pytest.raises(SafedistError, match=r"(?s)from 0 to 255, but was given floats.*byte"):
+        tiny_model(DetectionModel).eval()(scale(torch.rand(1, 3, *SIZE)))
+
+
+def test_group_norm_in_layout_is_torchs():
+    norm = tiny_model(DetectionModel).double().detector.head.regression_head.conv[1]
+    for parameter in norm.parameters():
+        parameter.data.normal_()
+    maps = (3 + torch.randn(3, 64, 5, 7, dtype=torch.float64)).contiguous(memory_format=torch.channels_last)
+    inputs, upstream = [maps.requires_grad_(), *norm.parameters()], torch.randn_like(maps)
+    ours, theirs = norm.in_layout(maps), torch.nn.functional.group_norm(maps, 32, norm.weight, norm.bias)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
+    gradients = [torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-11)
+    assert all(one.is_contiguous(memory_format=torch.channels_last) for one in (ours, gradients[0][0]))
+
+
 def test_frozen_batch_norm_stays_frozen_and_keeps_its_keys():
     model, usual = tiny_model(DetectionModel, freeze_batch_norm=True), tiny_model(DetectionModel)
     sum(level.sum() for level in model.eval().train().features(255 * torch.rand(2, 3, *SIZE))).backward()
@@ -254,7 +288,6 @@ def test_frozen_batch_norm_stays_frozen_and_keeps_its_keys():
         ({"channels": 50}, "model.channels"),
         ({"frozen": ["trunk.*"]}, "model.frozen"),
         ({"head_convs": 5}, "model.head_convs"),
-        ({"backbone": "test_vit"}, "one scale only"),
     ],
 )
 def test_bad_model_setting_is_named(options, message):

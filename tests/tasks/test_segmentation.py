@@ -113,7 +113,7 @@ def test_mining_keeps_the_hard_pixels_of_the_global_batch(ranks, kind, dtype):
     total, count, sent = zip(*ranks.run(mine_a_share, pixel_losses * valid, valid), strict=True)
 
     torch.testing.assert_close(sum(total) / sum(count), plain_mining(pixel_losses[valid].double()), rtol=1e-6, atol=0)
-    assert set(sent) == {2 if kind == "mostly-hard" else 2 + 256 * dtype.itemsize}
+    assert set(sent) == {2 + 257 * dtype.itemsize}
 
 
 def plain_loss(aux_weight, reduce, model, images, truth):
@@ -155,6 +155,16 @@ def test_bisenet_without_auxiliary_losses_equals_one_process_and_warns_once(pool
     [warning] = warned[0] + warned[1]
     assert all(head in warning for head in ("aux2", "aux3", "aux4", "aux5"))
     assert "semantic" not in warning
+
+
+@pytest.mark.parametrize("size", [(40, 56), (33, 50), (3, 4)])
+def test_pixel_losses_and_gradients_are_those_of_a_bilinear_resize(size):
+    logits, truth = torch.randn(2, 3, 5, 7, dtype=torch.float64, requires_grad=True), torch.randint(-1, 3, (2, *size))
+    ours = losses.pixel_losses(logits, truth)
+    theirs = F.cross_entropy(F.interpolate(logits, size, mode="bilinear"), truth, ignore_index=-1, reduction="none")
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
+    gradients = [torch.autograd.grad(result.square().sum(), logits) for result in (ours, theirs)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-11)
 
 
 def test_a_batch_of_ignored_pixels_keeps_none():

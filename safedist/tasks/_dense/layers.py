@@ -1,16 +1,36 @@
 """The encoder, decoder and small blocks of the networks that predict maps."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from safedist import SafedistError
-from safedist.tasks._backbones import create_backbone
+from safedist.tasks._backbones import Backbone, feature_extractor, load_weights
+from safedist.tasks._feature_maps import TrialSize, levels_of, pyramid_adapter
 
 
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(maps, tuple(size), mode="bilinear")
+
+
+def resize_by_products(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """As `resize`, by two matrix products, whose backward pass is many times faster on a GPU."""
+    rows, columns = (_blending(old, new, maps) for old, new in zip(maps.shape[-2:], size, strict=True))
+    widened = maps.contiguous() @ columns.T
+    # `rows @ widened` would be computed transposed, and then copied at the full size.
+    return torch.bmm(rows.expand(maps.shape[0] * maps.shape[1], -1, -1), widened.flatten(0, 1)).view(
+        *maps.shape[:2], *size
+    )
+
+
+def _blending(old: int, new: int, like: Tensor) -> Tensor:
+    """The share of each old pixel in each new one."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    places = (torch.arange(new, dtype=dtype, device=like.device) + 0.5) * (old / new) - 0.5
+    distances = places.clamp(0, old - 1)[:, None] - torch.arange(old, dtype=dtype, device=like.device)
+    return (1 - distances.abs()).clamp(min=0).to(like.dtype)
 
 
 def conv_norm(
@@ -20,16 +40,13 @@ def conv_norm(
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), *([nn.ReLU(inplace=True)] if relu else []))
 
 
-def create_encoder(name: str, pretrained: bool) -> tuple[nn.Module, list[int]]:
-    """A timm backbone that gives feature maps from fine to coarse, and the widths of those from stride 4 on."""
-    encoder = create_backbone(name, pretrained, features_only=True)
-    stages = encoder.feature_info
-    if len(set(stages.reduction())) < 3 or getattr(encoder, "output_fmt", "NCHW") != "NCHW":
-        raise SafedistError(
-            f"model.backbone: {name} does not give a channels-first feature pyramid. "
-            "Choose a convolutional model, such as resnet50 or convnext_tiny."
-        )
-    return encoder, [width for width, stride in zip(stages.channels(), stages.reduction(), strict=True) if stride >= 4]
+def create_encoder(backbone: Backbone, pretrained: bool | str, trial_size: TrialSize) -> tuple[nn.Module, Any]:
+    """The backbone, and the adapter that gives its maps from stride 4 on."""
+    encoder = feature_extractor(backbone, pretrained)
+    levels = levels_of(backbone, encoder, trial_size)
+    load_weights(encoder, pretrained)
+    places = [place for place, level in enumerate(levels) if level.stride >= 4]
+    return encoder, pyramid_adapter(levels, places, (4, 8, 16, 32))
 
 
 class Decoder(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from safedist.tasks._dense.transforms import Augmentation, Size, network_input
-from safedist.tasks._loaders import shuffled_loader, validation_loader
+from safedist.tasks._loaders import Workers, shuffled_loader, validation_loader
 
 # A sample is a `Pair`, or whatever else its reader takes.
 Reader = Callable[[Any], tuple[Image.Image, Tensor]]
@@ -33,13 +33,15 @@ def _with_whole_map(size: Size | None, image: Image.Image, target: Tensor) -> tu
     return network_input(image, size), target
 
 
-def train_loader(pairs: list[Any], read: Reader, augment: Augmentation, batch_size: int, workers: int) -> DataLoader:
-    """Batches of stacked images and stacked maps."""
-    read(pairs[0])  # A wrong kind of file should fail now, before a model is built.
+def train_loader(
+    pairs: list[Any], read: Reader, augment: Augmentation, batch_size: int, workers: Workers
+) -> DataLoader:
+    """Batches of stacked 8-bit images and stacked maps."""
+    augment(*read(pairs[0]))  # A wrong kind of file or transform should fail now, before a model is built.
     return shuffled_loader(_Pairs(pairs, read, augment), batch_size, workers)
 
 
-def val_loader(pairs: list[Any], read: Reader, size: Size | None, batch_size: int, workers: int) -> DataLoader:
+def val_loader(pairs: list[Any], read: Reader, size: Size | None, batch_size: int, workers: Workers) -> DataLoader:
     """Batches that are lists of (image, map): each map is scored at its own size, so they cannot be stacked."""
     read(pairs[0])  # Or it would fail only after the first epoch.
     dataset = _Pairs(pairs, read, partial(_with_whole_map, size))

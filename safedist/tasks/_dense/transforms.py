@@ -2,37 +2,51 @@
 
 from typing import Annotated
 
+import numpy as np
 import torch
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional as F
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from safedist import SafedistError
-from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD
+from safedist.tasks._images import IMAGENET_MEAN
+from safedist.tasks._own_transform import Transform, checked, own_transform
 
 _Side = Annotated[int, Field(ge=32)]
 Size = tuple[_Side, _Side]
+_LARGE = 2**19
 _GREY = [round(255 * mean) for mean in IMAGENET_MEAN]
 
 
 def network_input(image: Image.Image, size: Size | None) -> Tensor:
-    """The normalised image at `size`, or at its own size."""
-    return _normalised(_resized(image, size or (image.height, image.width)))
+    """The 8-bit image at `size`, or at its own size."""
+    return v2.functional.pil_to_tensor(image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image)
 
 
-def _resized(image: Image.Image, size: Size) -> Tensor:
-    return v2.functional.pil_to_tensor(image.resize((size[1], size[0]), Image.Resampling.BILINEAR))
+def _zoomed(image: Image.Image, target: Tensor, size: Size, rows: range, columns: range) -> tuple[Tensor, Tensor]:
+    """These rows and columns of the image and its map at `size`. The other pixels are never computed."""
+    across, down = image.width / size[1], image.height / size[0]
+    box = (
+        columns.start * across,
+        rows.start * down,
+        min(columns.stop * across, image.width),
+        min(rows.stop * down, image.height),
+    )
+    pixels = v2.functional.pil_to_tensor(image.resize((len(columns), len(rows)), Image.Resampling.BILINEAR, box))
+    nearest_rows, nearest_columns = map(_nearest, target.shape, size, (rows, columns))
+    return pixels, torch.from_numpy(target.numpy().take(nearest_rows, 0).take(nearest_columns, 1))
 
 
-def _normalised(pixels: Tensor) -> Tensor:
-    return v2.functional.normalize(pixels / 255, list(IMAGENET_MEAN), list(IMAGENET_STD))
+def _nearest(old: int, new: int, places: range) -> np.ndarray:
+    """The old pixel under the centre of each new one, rounded as torch's "nearest-exact" does."""
+    centres = np.arange(places.start, places.stop, dtype=np.float32) + np.float32(0.5)
+    return (centres * (np.float32(old) / np.float32(new))).astype(np.intp).clip(max=old - 1)
 
 
 class Augmentation:
-    """Zooms, turns, crops and flips an image with its map, then changes the image's colours.
+    """Zooms, turns, crops and flips an image with its map, changes the image's colours, then calls `transform`.
 
     Values of the map are moved but never blended, and pixels from outside it become `blank`.
     """
@@ -46,6 +60,7 @@ class Augmentation:
         flip: bool,
         colour_jitter: float,
         blank: int,
+        transform: Transform | None = None,
     ) -> None:
         window = train_size or size
         if window is None:
@@ -54,23 +69,35 @@ class Augmentation:
             raise SafedistError(
                 f"data.zoom is {list(zoom)}. Give the least and the greatest factor, as in [0.75, 1.5]."
             )
-        self.size, self.zoom = size, zoom
+        self.size, self.window, self.zoom = size, window, zoom
         fill = {tv_tensors.Image: _GREY, tv_tensors.Mask: blank}
-        turn = [v2.RandomRotation(rotation, v2.InterpolationMode.BILINEAR, fill=fill)] if rotation else []
-        self.steps = v2.Compose(
-            [
-                *turn,
-                v2.RandomCrop(window, pad_if_needed=True, fill=fill),
-                v2.RandomHorizontalFlip(0.5 if flip else 0.0),
-                v2.ColorJitter(colour_jitter, colour_jitter, colour_jitter),
-            ]
-        )
+        self.turn = v2.RandomRotation(rotation, v2.InterpolationMode.BILINEAR, fill=fill) if rotation else None
+        self.crop = v2.RandomCrop(window, pad_if_needed=True, fill=fill)
+        self.flip = v2.RandomHorizontalFlip(0.5 if flip else 0.0)
+        self.colours = v2.ColorJitter(colour_jitter, colour_jitter, colour_jitter)
+        self.transform = own_transform(transform)
 
     def __call__(self, image: Image.Image, target: Tensor) -> tuple[Tensor, Tensor]:
         height, width = self.size or (image.height, image.width)
         zoom = torch.empty(()).uniform_(*self.zoom).item()
         size = max(round(height * zoom), 1), max(round(width * zoom), 1)
-        # Plain "nearest" would shift the map by half a pixel against the image.
-        zoomed = F.interpolate(target[None, None].float(), size, mode="nearest-exact")[0, 0].to(target.dtype)
-        pixels, zoomed = self.steps(tv_tensors.Image(_resized(image, size)), tv_tensors.Mask(zoomed))
-        return _normalised(pixels.as_subclass(Tensor)), zoomed.as_subclass(Tensor)
+        pixels, moved = self.flip(*self._cropped(image, target, size))
+        pixels = self.colours(pixels).as_subclass(Tensor)
+        if self.transform:
+            pixels, moved = self.transform.pair(pixels, moved)
+        return pixels, checked(moved, self.window, "a map").to(target.dtype)
+
+    def _cropped(self, image: Image.Image, target: Tensor, size: Size) -> tuple[Tensor, Tensor]:
+        if self.turn or size[0] * size[1] < _LARGE or size[0] < self.window[0] or size[1] < self.window[1]:
+            whole = _typed(*_zoomed(image, target, size, range(size[0]), range(size[1])))
+            return self.crop(*(self.turn(*whole) if self.turn else whole))
+        # Most of a large image would be scaled for nothing, so the window is chosen first.
+        place = self.crop.make_params([torch.empty(3, *size, device="meta")])
+        rows, columns = (
+            range(start, start + side) for start, side in zip((place["top"], place["left"]), self.window, strict=True)
+        )
+        return _typed(*_zoomed(image, target, size, rows, columns))
+
+
+def _typed(pixels: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    return tv_tensors.Image(pixels), tv_tensors.Mask(target)

@@ -20,6 +20,16 @@ def scored_region(crop: EvalCrop, height: int, width: int, path: Path) -> tuple[
     return slice(45, 471), slice(41, 601)
 
 
+def nyu_training_region(height: int, width: int, path: Path) -> tuple[slice, slice]:
+    """The frame without the blank border that aligning the two cameras has left."""
+    if (height, width) != (480, 640):
+        raise SafedistError(
+            f"{path} is {width}x{height}, but NYU's training crop fits only 640x480. "
+            "Set data.train_crop=null to train on whole images."
+        )
+    return slice(45, 472), slice(43, 608)
+
+
 def benchmark_region(height: int, width: int, path: Path) -> tuple[slice, slice]:
     """KITTI's 352 rows and 1216 columns at the bottom centre."""
     if height < 352 or width < 1216:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from safedist import SafedistError
@@ -21,7 +21,9 @@ from safedist.tasks._folders.notes import spread
 from safedist.tasks._folders.pairing import Sides, vocabulary
 from safedist.tasks._folders.summarised import Summarised
 from safedist.tasks._images import read_map
-from safedist.tasks.depth.crops import EvalCrop, benchmark_region, scored_region
+from safedist.tasks._loaders import Workers
+from safedist.tasks._own_transform import Transform
+from safedist.tasks.depth.crops import EvalCrop, benchmark_region, nyu_training_region, scored_region
 from safedist.tasks.depth.maps import Scales, check_scale
 from safedist.tasks.depth.pictures import beside_colour_map
 
@@ -48,6 +50,7 @@ class _DepthReader:
     max_depth: float
     benchmark_crop: bool
     eval_crop: EvalCrop | None = None
+    train_crop: Literal["nyu"] | None = None
 
     def __call__(self, pair: Pair) -> tuple[Image.Image, Tensor]:
         image, stored = pair.open()
@@ -56,9 +59,10 @@ class _DepthReader:
         if self.eval_crop:
             used[scored_region(self.eval_crop, stored.height, stored.width, pair.target)] = True
         depth = np.where(used & (depth > self.min_depth) & (depth < self.max_depth), depth, 0)
-        if self.benchmark_crop:
-            region = benchmark_region(stored.height, stored.width, pair.target)
-            image = Image.fromarray(np.asarray(image.resize(stored.size))[region])
+        if self.benchmark_crop or self.train_crop:
+            find_region = nyu_training_region if self.train_crop else benchmark_region
+            region = find_region(stored.height, stored.width, pair.target)
+            image = image.resize(stored.size).crop((region[1].start, region[0].start, region[1].stop, region[0].stop))
             depth = depth[region]
         return image, torch.from_numpy(depth.astype(np.float32))
 
@@ -82,6 +86,7 @@ class DepthData(Summarised):
         max_depth: float = 10.0,
         eval_min_depth: float | None = None,
         eval_crop: EvalCrop | None = None,
+        train_crop: Literal["nyu"] | None = None,
         benchmark_crop: bool = False,
         size: Size | None = None,
         train_size: Size | None = None,
@@ -89,9 +94,10 @@ class DepthData(Summarised):
         rotation: NonNegativeFloat = 0.0,
         flip: bool = True,
         colour_jitter: NonNegativeFloat = 0.2,
+        transform: Transform | None = None,
         batch_size: PositiveInt = 8,
         val_batch_size: PositiveInt = 8,
-        workers: NonNegativeInt = 0,
+        workers: Workers = 0,
         val_share: float = 0.2,
         split_seed: int | None = 0,
         image_files: str | None = None,
@@ -125,8 +131,8 @@ class DepthData(Summarised):
             )
         sampled = [pair.target for pair in spread(train, _SAMPLED) + spread(val, _SAMPLED)]
         self._scale = check_scale(inventory, sampled, scales, min_depth, max_depth)
-        augment = Augmentation(size, train_size, zoom, rotation, flip, colour_jitter, blank=0)
-        self.train_loader = train_loader(train, read, augment, batch_size, workers)
+        augment = Augmentation(size, train_size, zoom, rotation, flip, colour_jitter, blank=0, transform=transform)
+        self.train_loader = train_loader(train, replace(read, train_crop=train_crop), augment, batch_size, workers)
         read = replace(read, min_depth=eval_min_depth, eval_crop=eval_crop)
         self.val_loader = val_loader(val, read, size, val_batch_size, workers) if val else None
         self.samples = [pair.image for pair in (val or train)[:4]]

@@ -11,14 +11,14 @@ from torch import Tensor
 from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
-from safedist.tasks._exporting import normalised
+from safedist.tasks._normalisation import normalised, standardised
 from safedist.tasks._precision import at_least_float32
 from safedist.tasks.depth.losses import scale_invariant_loss
 from safedist.tasks.depth.pictures import beside_colour_map, depth_map
 
 
 class DepthTrainer(MapTrainer):
-    """For a model that maps images to metres, of shape (batch, 1, any height, any width)."""
+    """For a model that maps normalised images to metres, of shape (batch, 1, any height, any width)."""
 
     def __init__(
         self,
@@ -38,10 +38,10 @@ class DepthTrainer(MapTrainer):
         return {"scale_invariant": scale_invariant_loss(depth, truth, self._variance_focus)}
 
     def export_step(self, images: Tensor) -> dict[str, Tensor]:
-        return {"depth": self._estimate(normalised(images), images.shape[-2:])[:, None]}
+        return {"depth": self._estimate(standardised(self.model, images), images.shape[-2:])[:, None]}
 
     def _depth(self, images: Tensor, size: Sequence[int]) -> Tensor:
-        return resize(at_least_float32(self.model(images)), size)[:, 0]
+        return resize(at_least_float32(self.model(normalised(self.model, images))), size)[:, 0]
 
     def _estimate(self, images: Tensor, size: Sequence[int]) -> Tensor:
         depth = self._depth(images, size)

@@ -5,7 +5,7 @@ Padding to the largest image of a batch would make a sample's loss depend on whi
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image
@@ -38,8 +38,12 @@ class Placement:
     def drawn(cls, image: Image.Image, canvas: tuple[int, int], zoom: tuple[float, float], flip: float) -> "Placement":
         """At a random scale and position, and perhaps mirrored."""
         fitted = cls.fitted(image, canvas, math.exp(random.uniform(*map(math.log, zoom))))
-        top, left = (round(random.random() * (room - side)) for room, side in zip(canvas, fitted.scaled, strict=True))
-        return cls(fitted.original, fitted.scaled, canvas, (left, top), random.random() < flip)
+        return replace(fitted.in_tile(canvas), flipped=random.random() < flip)
+
+    def in_tile(self, tile: tuple[int, int]) -> "Placement":
+        """At the same scale, at a random position in a canvas of this size."""
+        top, left = (round(random.random() * (room - side)) for room, side in zip(tile, self.scaled, strict=True))
+        return replace(self, canvas=tile, offset=(left, top))
 
     def image(self, image: Image.Image) -> Tensor:
         canvas = Image.new(image.mode, self.canvas[::-1], (_PADDING,) * len(image.getbands()))

@@ -16,8 +16,10 @@ from torchvision.models.detection.image_list import ImageList
 
 from safedist import Mean
 from safedist.tasks._precision import at_least_float32
+from safedist.tasks.detection.group_norm import ChannelsLastGroupNorm
+from safedist.tasks.detection.losses import fcos_losses, retinanet_losses
+from safedist.tasks.detection.targets import Boxes, unpadded
 
-Boxes = dict[str, Tensor]
 Losses = dict[str, Tensor | Mean]
 
 # COCO scores the best 100 of an image, however low, so a higher threshold only loses recall.
@@ -27,7 +29,7 @@ _SHAPES = (0.5, 1.0, 2.0)
 
 
 class _Anchors(AnchorGenerator):
-    """Anchors at the true strides and in the images' type.
+    """Anchors at the true strides and in the model's type.
 
     torchvision derives strides from sizes, which is off unless they divide, and takes the features' type, in which
     bf16 moves an anchor by up to 4 pixels.
@@ -37,11 +39,19 @@ class _Anchors(AnchorGenerator):
         sizes = tuple(tuple(int(stride * scale) for scale in scales) for stride in strides)
         super().__init__(sizes, (tuple(shapes),) * len(strides))
         self.strides = [(stride, stride) for stride in strides]
+        # As a buffer they move with the model. Copying them over in `forward` would wait for the device.
+        self.register_buffer("cells", torch.stack(self.cell_anchors), persistent=False)
+
+    def by_level(self, features: list[Tensor]) -> list[Tensor]:
+        anchors = []
+        for level, (stride, _), cells in zip(features, self.strides, at_least_float32(self.cells), strict=True):
+            rows, columns = (torch.arange(side, device=cells.device) * stride for side in level.shape[-2:])
+            ys, xs = torch.meshgrid(rows, columns, indexing="ij")
+            anchors.append((torch.stack([xs, ys, xs, ys], dim=-1).view(-1, 1, 4) + cells).view(-1, 4))
+        return anchors
 
     def forward(self, images: ImageList, features: list[Tensor]) -> list[Tensor]:
-        self.set_cell_anchors(images.tensors.dtype, images.tensors.device)
-        anchors = torch.cat(self.grid_anchors([level.shape[-2:] for level in features], self.strides))
-        return [anchors] * len(images.image_sizes)
+        return [torch.cat(self.by_level(features))] * len(images.image_sizes)
 
 
 def _no_backbone(channels: int) -> nn.Module:
@@ -75,42 +85,30 @@ def _anchor_counts(detector: FCOS | RetinaNet, features: list[Tensor]) -> list[i
     return [level.shape[-2] * level.shape[-1] * per_place for level in features]
 
 
-class _GlobalFcosHead(FCOSHead):
-    def compute_loss(
-        self, targets: list[Boxes], outputs: dict[str, Tensor], anchors: list[Tensor], matches: list[Tensor]
-    ) -> Losses:
-        """torchvision's losses, over the foreground count of the global batch in place of this rank's."""
-        foreground = (torch.stack(matches) >= 0).sum(dim=1)
-        local_count = foreground.sum().clamp(min=1)
-        # An image without objects counts as one, so that a batch of them still teaches what is background.
-        count = foreground.clamp(min=1).sum()
-        losses = super().compute_loss(targets, outputs, anchors, matches)
-        return {name: Mean(loss * local_count, count) for name, loss in losses.items()}
-
-
 class Fcos(FCOS):
     def __init__(self, channels: int, strides: Sequence[int], num_classes: int, convs: int) -> None:
         super().__init__(
             _no_backbone(channels),
             num_classes,
             anchor_generator=_Anchors(strides, [1], [1.0]),
-            head=_GlobalFcosHead(channels, 1, num_classes, convs),
+            head=FCOSHead(channels, 1, num_classes, convs),
             score_thresh=_SCORE_THRESHOLD,
             detections_per_img=_MAX_DETECTIONS,
         )
         # The distances pass a ReLU. From torchvision's zero, half start dead, and a box without area has no gradient.
         nn.init.ones_(self.head.regression_head.bbox_reg.bias)
+        for tower in (self.head.classification_head.conv, self.head.regression_head.conv):
+            for place, layer in enumerate(tower):
+                if isinstance(layer, nn.GroupNorm):
+                    tower[place] = ChannelsLastGroupNorm(layer.num_groups, channels)
 
-    def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
+    def forward(self, images: ImageList, features: list[Tensor], targets: Boxes | None = None) -> Any:
         if targets is None:
             return _detect_by_level(self, images, features)
-        anchors = self.anchor_generator(images, features)
-        return self.compute_loss(targets, _widen(self.head(features)), anchors, _anchor_counts(self, features))
+        return fcos_losses(_widen(self.head(features)), self.anchor_generator.by_level(features), targets)
 
 
 class Retina(RetinaNet):
-    """Its losses are means over images already."""
-
     def __init__(self, channels: int, strides: Sequence[int], num_classes: int, convs: int) -> None:
         super().__init__(
             _no_backbone(channels),
@@ -122,10 +120,12 @@ class Retina(RetinaNet):
         for tower in (self.head.classification_head, self.head.regression_head):
             tower.conv = tower.conv[:convs]
 
-    def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
+    def forward(self, images: ImageList, features: list[Tensor], targets: Boxes | None = None) -> Any:
         if targets is None:
             return _detect_by_level(self, images, features)
-        return self.compute_loss(targets, _widen(self.head(features)), self.anchor_generator(images, features))
+        return retinanet_losses(
+            _widen(self.head(features)), torch.cat(self.anchor_generator.by_level(features)), targets
+        )
 
 
 class _CountingSampler:
@@ -162,12 +162,11 @@ class TwoStage(FasterRCNN):
         self.rpn.head.register_forward_hook(_widen_hook)
         self.roi_heads.box_predictor.register_forward_hook(_widen_hook)
 
-    def forward(self, images: ImageList, features: list[Tensor], targets: list[Boxes] | None = None) -> Any:
+    def forward(self, images: ImageList, features: list[Tensor], targets: Boxes | None = None) -> Any:
         levels = {str(index): level for index, level in enumerate(features)}
-        if targets is not None:
-            targets = [target | {"labels": target["labels"] + 1} for target in targets]
-        proposals, proposal_losses = self.rpn(images, levels, targets)
-        detections, box_losses = self.roi_heads(levels, proposals, images.image_sizes, targets)
+        objects = None if targets is None else [one | {"labels": one["labels"] + 1} for one in unpadded(targets)]
+        proposals, proposal_losses = self.rpn(images, levels, objects)
+        detections, box_losses = self.roi_heads(levels, proposals, images.image_sizes, objects)
         if targets is None:
             return [found | {"labels": found["labels"] - 1} for found in detections]
         return self.rpn.fg_bg_sampler.as_means(proposal_losses) | self.roi_heads.fg_bg_sampler.as_means(box_losses)

@@ -1,4 +1,4 @@
-"""A timm backbone, a feature pyramid and one of torchvision's detectors."""
+"""A backbone, a feature pyramid and one of torchvision's detectors."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -10,14 +10,19 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
 
 from safedist import SafedistError
-from safedist.tasks._backbones import create_backbone
-from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD
+from safedist.tasks._backbones import Backbone, feature_extractor, load_weights
+from safedist.tasks._feature_maps import TRIAL_SIZE, TrialSize, feature_maps, levels_of, pyramid_adapter
+from safedist.tasks._normalisation import statistics_of
 from safedist.tasks.detection.candidates import candidates
-from safedist.tasks.detection.heads import Boxes, Fcos, Retina, TwoStage
+from safedist.tasks.detection.heads import Fcos, Retina, TwoStage
+from safedist.tasks.detection.targets import Targets, padded
 
 
 class DetectionModel(nn.Module):
-    """Takes 8-bit RGB images of one size. Gives the losses when it has targets, and otherwise the detections."""
+    """Takes 8-bit RGB images of one size. Gives the losses when it has targets, and otherwise the detections.
+
+    `freeze_batch_norm` may follow `pretrained`, and is then true for a file too.
+    """
 
     mean: Tensor
     std: Tensor
@@ -25,14 +30,15 @@ class DetectionModel(nn.Module):
     def __init__(
         self,
         num_classes: int,
-        backbone: str = "resnet18.a1_in1k",
-        pretrained: bool = True,
+        backbone: Backbone = "resnet18.a1_in1k",
+        pretrained: bool | str = True,
         detector: Literal["fcos", "retinanet", "faster_rcnn"] = "fcos",
         channels: int = 256,
         head_convs: int = 4,
         extra_levels: bool = True,
-        freeze_batch_norm: bool = False,
+        freeze_batch_norm: bool | str = False,
         frozen: Sequence[str] = (),
+        trial_size: TrialSize = TRIAL_SIZE,
     ) -> None:
         super().__init__()
         if channels < 64 or channels % 32:
@@ -40,27 +46,27 @@ class DetectionModel(nn.Module):
         if not 1 <= head_convs <= 4:
             raise SafedistError(f"model.head_convs is {head_convs}. Give 1, 2, 3 or 4.")
         two_stage = detector == "faster_rcnn"
-        self.backbone = create_backbone(
-            backbone, pretrained, features_only=True, out_indices=tuple(range(-4 if two_stage else -3, 0))
-        )
-        strides = self.backbone.feature_info.reduction()
-        if strides != sorted(set(strides)):
-            raise SafedistError(f"model.backbone: {backbone} has one scale only. Choose one with stages, as a ResNet.")
+        usual_strides = (4, 8, 16, 32) if two_stage else (8, 16, 32)
+        self.backbone = feature_extractor(backbone, pretrained, out_indices=tuple(range(-len(usual_strides), 0)))
+        levels = levels_of(backbone, self.backbone, trial_size)
+        load_weights(self.backbone, pretrained)
+        last_at_each_stride = list({level.stride: place for place, level in enumerate(levels)}.values())
+        self.adapter = pyramid_adapter(levels, last_at_each_stride[-len(usual_strides) :], usual_strides)
+        widths, strides = map(list, zip(*self.adapter.levels, strict=True))
 
         extra = None
         if extra_levels:
             extra = LastLevelMaxPool() if two_stage else LastLevelP6P7(channels, channels)
             strides = [*strides, *(strides[-1] * factor for factor in ([2] if two_stage else [2, 4]))]
-        self.pyramid = FeaturePyramidNetwork(self.backbone.feature_info.channels(), channels, extra)
+        self.pyramid = FeaturePyramidNetwork(widths, channels, extra)
         self.strides, self.channels = strides, channels
         if two_stage:
             self.detector: nn.Module = TwoStage(channels, strides, num_classes)
         else:
             self.detector = (Fcos if detector == "fcos" else Retina)(channels, strides, num_classes, head_convs)
 
-        settings = self.backbone.pretrained_cfg
-        for name, default in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
-            self.register_buffer(name, 255 * torch.tensor(settings.get(name, default)).view(3, 1, 1), persistent=False)
+        for name, values in statistics_of(self.backbone)._asdict().items():
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
         # They stay the same modules, so that weights load whether or not they were trained frozen.
         norms = [module for module in self.backbone.modules() if isinstance(module, nn.BatchNorm2d)]
         self._frozen_norms = [norm.requires_grad_(False).eval() for norm in norms if freeze_batch_norm]
@@ -83,20 +89,33 @@ class DetectionModel(nn.Module):
 
     def features(self, images: Tensor) -> list[Tensor]:
         """The pyramid's levels, finest first."""
-        inputs = ((images.to(self.mean.dtype) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        stages = {str(index): stage for index, stage in enumerate(self.backbone(inputs))}
+        _require_pixels(images)
+        maps = feature_maps(self.backbone, (images.to(self.mean.dtype) - self.mean) / self.std)
+        stages = {str(index): stage for index, stage in enumerate(self.adapter(maps, images.shape[-2:]))}
         return list(self.pyramid(stages).values())
 
-    def detect(self, features: list[Tensor], size: Sequence[int], targets: list[Boxes] | None = None) -> Any:
+    def detect(self, features: list[Tensor], size: Sequence[int], targets: Targets | None = None) -> Any:
         count, (height, width) = len(features[0]), size
         # The detectors read only the size, type and device of the images.
         images = ImageList(self.mean.new_empty(count, 0, height, width), [(height, width)] * count)
         if targets is not None:
-            targets = [{"boxes": item["boxes"].to(self.mean.dtype), "labels": item["labels"]} for item in targets]
+            targets = padded(targets)
+            targets = {"boxes": targets["boxes"].to(self.mean.dtype), "labels": targets["labels"]}
         return self.detector(images, features, targets)
 
-    def forward(self, images: Tensor, targets: list[Boxes] | None = None) -> Any:
+    def forward(self, images: Tensor, targets: Targets | None = None) -> Any:
         return self.detect(self.features(images), images.shape[-2:], targets)
 
     def before_suppression(self, images: Tensor) -> dict[str, Tensor]:
         return candidates(self.detector, self.features(images), images.shape[-2:])
+
+
+def _require_pixels(images: Tensor) -> None:
+    """Floats from 0 to 1, or normalised ones, would pass for a black picture. Looking at them waits for the device."""
+    if images.is_floating_point() and images.numel() and not torch.compiler.is_compiling():
+        low, high = (end.item() for end in images.detach().aminmax())
+        if high <= 3 and (low, high) != (0, 0):
+            raise SafedistError(
+                f"the detector takes pictures from 0 to 255, but was given floats from {low:.3g} to {high:.3g}.\n"
+                "Give it 8-bit pictures, such as (255 * images).round().byte(). It normalises them itself."
+            )

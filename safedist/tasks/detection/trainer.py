@@ -13,13 +13,14 @@ from safedist import SafedistError
 from safedist.tasks._exporting import example_images
 from safedist.tasks._files import input_images, output_stems
 from safedist.tasks._images import read_rgb
-from safedist.tasks._predicting import Map, PredictingTrainer
+from safedist.tasks._predicting import Map
+from safedist.tasks._training import TaskTrainer
 from safedist.tasks.detection.canvas import Placement
 from safedist.tasks.detection.heads import Boxes, TwoStage
 from safedist.tasks.detection.predict import coco_results, draw_boxes, write_results
 
 
-class DetectionTrainer(PredictingTrainer):
+class DetectionTrainer(TaskTrainer):
     """`size` and the classes are repeated here so that `predict` works without the data set."""
 
     def __init__(

@@ -1,15 +1,12 @@
 """The loaders of a data set of infrared and visible pairs with boxes."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from safedist.tasks._files import data_root
 from safedist.tasks._folders.class_tables import AUTO
@@ -17,23 +14,25 @@ from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.names import shared_start
 from safedist.tasks._folders.pairing import Sides, describe_pairing
 from safedist.tasks._folders.splits import SplitRule
-from safedist.tasks._images import has_deep_pixels, side_by_side
-from safedist.tasks.detection.canvas import Placement
-from safedist.tasks.detection.data import DetectionData, LabelledImages, Side
+from safedist.tasks._images import has_deep_pixels, read_rgb, side_by_side
+from safedist.tasks._loaders import Workers
+from safedist.tasks._own_transform import Transform
+from safedist.tasks.detection.data import DetectionData, Share, Side
 from safedist.tasks.detection.layouts import Layout, read_splits, require_labels
 from safedist.tasks.detection.predict import draw_labels
 from safedist.tasks.detection.records import Reading, Record, Splits
+from safedist.tasks.detection.samples import Augmentation, Pictures
 from safedist.tasks.fusion.pairs import CAMERAS, check_aligned, pair_cameras, read_infrared, with_infrared
 
 
-class _LabelledPairs(LabelledImages):
-    def __init__(self, infrared: dict[Path, Path], *args: Any) -> None:
-        super().__init__(*args)
+class _Pairs(Pictures):
+    keeps_originals = True
+
+    def __init__(self, infrared: dict[Path, Path]) -> None:
         self.infrared = infrared
 
-    def pixels(self, record: Record, image: Image.Image, placement: Placement) -> dict[str, Tensor]:
-        pair = with_infrared(image, self.infrared[record.image])
-        return {"images": placement.image(pair)} | ({} if self.training else {"originals": pil_to_tensor(pair)})
+    def read(self, record: Record, least_side: int | None = None) -> tuple[Image.Image, np.ndarray]:
+        return with_infrared(read_rgb(record.image), self.infrared[record.image]), record.boxes
 
 
 class FusionData(DetectionData):
@@ -53,10 +52,14 @@ class FusionData(DetectionData):
         split_seed: int | None = 0,
         size: tuple[Side, Side] = (256, 320),
         zoom: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0),
-        flip: Annotated[float, Field(ge=0, le=1)] = 0.5,
+        flip: Share = 0.5,
+        colour_jitter: NonNegativeFloat = 0.0,
+        mosaic: Share = 0.0,
+        augment_epochs: NonNegativeInt | None = None,
+        transform: Transform | None = None,
         batch_size: PositiveInt = 4,
         val_batch_size: PositiveInt = 8,
-        workers: NonNegativeInt = 0,
+        workers: Workers = 0,
         class_file: str | None = AUTO,
         columns: list[str] | None = None,
         image_files: str | None = None,
@@ -68,8 +71,8 @@ class FusionData(DetectionData):
         )
         rule = SplitRule(train_split, val_split, val_share, split_seed)
         splits = self._read(Reading(inventory, rule, class_file, columns), layout, sides)
-        dataset = partial(_LabelledPairs, self._infrared)
-        self._load(splits, inventory.notes, dataset, size, zoom, flip, batch_size, val_batch_size, workers)
+        augmentation = Augmentation(size, zoom, flip, colour_jitter, mosaic, augment_epochs, transform)
+        self._load(splits, inventory.notes, _Pairs(self._infrared), augmentation, batch_size, val_batch_size, workers)
 
     def _read(self, reading: Reading, layout: str, sides: Sides) -> Splits:
         inventory = reading.inventory

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from safedist.tasks.detection.heads import Boxes
+from safedist.tasks.detection.targets import Targets, padded
 
 _WINDOW, _SIGMA = 11, 1.5
 _C1, _C2 = 0.01**2, 0.03**2
@@ -36,19 +36,19 @@ def _laplacian(images: Tensor) -> Tensor:
 
 
 def _inside(boxes: Tensor, height: int, width: int) -> Tensor:
-    """Which pixels have their centre in a box."""
+    """Which pixels of each image have their centre in a box. Padding has no area, and so holds none."""
     rows, columns = (torch.arange(side, device=boxes.device) + 0.5 for side in (height, width))
-    left, top, right, bottom = boxes.T[..., None]
-    return ((top <= rows) & (rows < bottom)).float().T @ ((left <= columns) & (columns < right)).float() > 0
+    left, top, right, bottom = boxes[..., None].unbind(2)
+    return ((top <= rows) & (rows < bottom)).float().mT @ ((left <= columns) & (columns < right)).float() > 0
 
 
-def fusion_losses(fused: Tensor, sources: Tensor, targets: list[Boxes], box_weight: float) -> dict[str, Tensor]:
+def fusion_losses(fused: Tensor, sources: Tensor, targets: Targets, box_weight: float) -> dict[str, Tensor]:
     """Means over canvases of one size, and so over images. `sources` holds visible luminance and infrared."""
     # Variances are differences of nearly equal numbers, which half precision would turn into noise.
     with torch.autocast(fused.device.type, enabled=False):
         visible_edges, infrared_edges = _laplacian(sources).split(1, dim=1)
         edges = torch.where(visible_edges.abs() >= infrared_edges.abs(), visible_edges, infrared_edges)
-        inside = torch.stack([_inside(target["boxes"], *fused.shape[-2:]) for target in targets])[:, None]
+        inside = _inside(padded(targets)["boxes"], *fused.shape[-2:])[:, None]
         # An object should be as bright as either camera shows it; the background is a blend.
         on_objects = box_weight * (fused - sources.amax(dim=1, keepdim=True)).abs()
         elsewhere = (fused - sources.mean(dim=1, keepdim=True)).abs()

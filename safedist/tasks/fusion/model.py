@@ -9,9 +9,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from safedist.tasks._backbones import Backbone
+from safedist.tasks._feature_maps import TRIAL_SIZE, TrialSize
 from safedist.tasks.detection.candidates import candidates
-from safedist.tasks.detection.heads import Boxes
 from safedist.tasks.detection.model import DetectionModel
+from safedist.tasks.detection.targets import Boxes, Targets
 
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -59,18 +61,28 @@ class FusionModel(DetectionModel):
     def __init__(
         self,
         num_classes: int,
-        backbone: str = "resnet18.a1_in1k",
-        pretrained: bool = True,
+        backbone: Backbone = "resnet18.a1_in1k",
+        pretrained: bool | str = True,
         detector: Literal["fcos", "retinanet", "faster_rcnn"] = "fcos",
         channels: int = 256,
         head_convs: int = 4,
         extra_levels: bool = True,
-        freeze_batch_norm: bool = False,
+        freeze_batch_norm: bool | str = False,
         frozen: Sequence[str] = (),
         decoder_channels: PositiveInt = 16,
+        trial_size: TrialSize = TRIAL_SIZE,
     ) -> None:
         super().__init__(
-            num_classes, backbone, pretrained, detector, channels, head_convs, extra_levels, freeze_batch_norm
+            num_classes,
+            backbone,
+            pretrained,
+            detector,
+            channels,
+            head_convs,
+            extra_levels,
+            freeze_batch_norm,
+            (),
+            trial_size,
         )
         self.decoder = FusionDecoder(channels, decoder_channels)
         self.decoder.to(memory_format=torch.channels_last)
@@ -82,7 +94,7 @@ class FusionModel(DetectionModel):
         both = torch.stack([visible, infrared.expand_as(visible)], dim=1).flatten(0, 1)
         return [level[0::2] + level[1::2] for level in super().features(both)]
 
-    def forward(self, images: Tensor, targets: list[Boxes] | None = None) -> tuple[Tensor, Any]:
+    def forward(self, images: Tensor, targets: Targets | None = None) -> tuple[Tensor, Any]:
         features = self.features(images)
         fused = self.decoder(features, brightness(images, self.mean.dtype))
         return fused, self.detect(features, images.shape[-2:], targets)

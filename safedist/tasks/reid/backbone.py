@@ -1,18 +1,14 @@
-"""A timm backbone with the changes that re-identification makes to ResNets."""
+"""A backbone with the changes that re-identification makes to ResNets."""
 
-import pickle
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from timm.models import load_state_dict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from safedist import SafedistError
-from safedist.tasks._backbones import create_backbone
+from safedist.tasks._backbones import Backbone, feature_extractor, load_weights
 
 
 class InstanceBatchNorm(nn.Module):
@@ -48,20 +44,23 @@ class NonLocal(nn.Module):
         return features + self.norm(self.project_out(attended))
 
 
-def build_backbone(name: str, pretrained: bool | str, last_stride: int, ibn: bool, non_local: bool) -> Any:
-    """A module that maps images to a list that holds one feature map."""
-    backbone = create_backbone(name, pretrained is True, features_only=True, out_indices=(-1,))
-    if (last_stride == 1 or ibn or non_local) and not hasattr(backbone, "layer4"):
+def build_backbone(given: Backbone, pretrained: bool | str, last_stride: int, ibn: bool, non_local: bool) -> Any:
+    """A module that maps images to feature maps, of which the last is pooled."""
+    backbone = feature_extractor(given, pretrained, out_indices=(-1,))
+    if (last_stride == 1 or ibn or non_local) and not (
+        hasattr(backbone, "layer4") and hasattr(backbone, "feature_info")
+    ):
+        name = given if isinstance(given, str) else type(given).__name__
         raise SafedistError(
-            f"model.backbone: {name} is not a ResNet. Set model.last_stride=2 model.ibn=false model.non_local=false."
+            f"model.backbone: {name} is not a ResNet of timm. "
+            "Set model.last_stride=2 model.ibn=false model.non_local=false."
         )
     if last_stride == 1:
         _keep_resolution(backbone.layer4[0])
     if ibn:
         for block in [*backbone.layer1, *backbone.layer2, *backbone.layer3]:
             block.bn1 = InstanceBatchNorm(block.bn1)
-    if isinstance(pretrained, str):
-        _load_weights(backbone, Path(pretrained).expanduser())
+    load_weights(backbone, pretrained, keys="model.backbone and model.ibn")
     if non_local:
         channels = {stage["module"]: stage["num_chs"] for stage in backbone.feature_info.info}
         backbone.layer2 = _with_non_local(backbone.layer2, channels["layer2"], count=2)
@@ -85,21 +84,3 @@ def _with_non_local(stage: nn.Sequential, channels: int, count: int) -> nn.Seque
         if index >= len(stage) - count:
             modules[f"non_local{index}"] = NonLocal(channels)
     return nn.Sequential(modules)
-
-
-def _load_weights(backbone: nn.Module, path: Path) -> None:
-    if not path.is_file():
-        raise SafedistError(f"model.pretrained: there is no file {path}. Give true, false or a file of weights.")
-    try:
-        weights = load_state_dict(str(path), use_ema=False, weights_only=True)
-    except (OSError, EOFError, RuntimeError, LookupError, AttributeError, pickle.UnpicklingError, SafetensorError):
-        raise SafedistError(
-            f"model.pretrained: {path} is not a state dict saved by safetensors or torch.save. Fetch or save it again."
-        ) from None
-    needed = {key: value.shape for key, value in backbone.state_dict().items() if value.ndim}
-    if unfit := [key for key, shape in needed.items() if getattr(weights.get(key), "shape", None) != shape]:
-        raise SafedistError(
-            f"model.pretrained: {path} has nothing that fits {len(unfit)} of the backbone's tensors, such as "
-            f"{unfit[0]}. Set model.backbone and model.ibn to those of the file."
-        )
-    backbone.load_state_dict(weights, strict=False)

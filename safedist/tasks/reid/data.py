@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import torch
 from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import InterpolationMode, v2
 
@@ -16,26 +17,20 @@ from safedist.tasks._files import data_root
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.notes import spread
 from safedist.tasks._folders.summarised import Summarised
-from safedist.tasks._images import IMAGENET_MEAN, IMAGENET_STD, read_rgb
-from safedist.tasks._loaders import training_loader, validation_loader
+from safedist.tasks._images import IMAGENET_MEAN, read_rgb
+from safedist.tasks._loaders import Workers, training_loader, validation_loader
+from safedist.tasks._own_transform import Transform, own_transform
 from safedist.tasks.reid.layouts import Shot, Splits, by_identity, read_splits
 from safedist.tasks.reid.pictures import draw_row
 from safedist.tasks.reid.sampler import IdentityBatches
 
 Share = Annotated[float, Field(ge=0, le=1)]
+_GREY = torch.tensor([round(255 * mean) for mean in IMAGENET_MEAN], dtype=torch.uint8).view(3, 1, 1)
 
 
-def image_transform(size: Sequence[int], *augmentations: v2.Transform, erase: float = 0.0) -> v2.Compose:
-    return v2.Compose(
-        [
-            v2.Resize(list(size), InterpolationMode.BICUBIC),
-            *augmentations,
-            v2.PILToTensor(),
-            v2.ToDtype(torch.float32, scale=True),
-            v2.Normalize(IMAGENET_MEAN, IMAGENET_STD),
-            v2.RandomErasing(erase),
-        ]
-    )
+def image_transform(size: Sequence[int], *augmentations: v2.Transform) -> v2.Compose:
+    """From a PIL image to an 8-bit tensor of this height and width."""
+    return v2.Compose([v2.Resize(list(size), InterpolationMode.BICUBIC), *augmentations, v2.PILToTensor()])
 
 
 class Shots(Dataset[dict[str, Any]]):
@@ -49,8 +44,32 @@ class Shots(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         path, identity, camera = self.shots[index]
-        image = self.transform(read_rgb(path))
-        return {"image": image, "identity": identity, "camera": camera, "is_query": index < self.num_queries}
+        return self._pixels(path) | {"identity": identity, "camera": camera, "is_query": index < self.num_queries}
+
+    def _pixels(self, path: Path) -> dict[str, Any]:
+        return {"image": self.transform(read_rgb(path))}
+
+
+class _TrainingShots(Shots):
+    """After the task's own steps come the user's transform, and random erasing (Zhong et al. 2020)."""
+
+    def __init__(self, shots: list[Shot], steps: v2.Transform, side: int, own: Transform | None, erase: float) -> None:
+        super().__init__(shots, steps)
+        self._least_side, self._own, self._erasing = 2 * side, own_transform(own), v2.RandomErasing(erase)
+
+    def _pixels(self, path: Path) -> dict[str, Any]:
+        image = self.transform(read_rgb(path, self._least_side))
+        image = self._own.picture(image) if self._own else image
+        return {"image": image, "erased": self._erase(image)}
+
+    def _erase(self, image: Tensor) -> Tensor:
+        """Paints a box grey, and gives its corners. The trainer sets it to the model's own mean colour."""
+        drawn = self._erasing.make_params([image]) if torch.rand(1) < self._erasing.p else {"v": None}
+        if drawn["v"] is None:
+            return torch.zeros(4, dtype=torch.int64)
+        left, top, right, bottom = drawn["j"], drawn["i"], drawn["j"] + drawn["w"], drawn["i"] + drawn["h"]
+        image[:, top:bottom, left:right] = _GREY
+        return torch.tensor([left, top, right, bottom])
 
 
 class ReidData(Summarised):
@@ -68,7 +87,7 @@ class ReidData(Summarised):
         batch_size: PositiveInt = 64,
         images_per_identity: int = 4,
         val_batch_size: PositiveInt = 128,
-        workers: NonNegativeInt = 0,
+        workers: Workers = 0,
         pad: NonNegativeInt = 10,
         flip: Share = 0.5,
         erase: Share = 0.5,
@@ -79,6 +98,7 @@ class ReidData(Summarised):
         query_split: str | None = None,
         gallery_split: str | None = None,
         name_pattern: str | None = None,
+        transform: Transform | None = None,
     ) -> None:
         if images_per_identity < 2 or batch_size % images_per_identity or batch_size < 2 * images_per_identity:
             raise SafedistError(
@@ -101,12 +121,14 @@ class ReidData(Summarised):
             v2.RandomApply([v2.AutoAugment()], auto_augment),
             v2.RandomHorizontalFlip(flip),
             v2.RandomCrop(size, padding=pad),
-            erase=erase,
         )
+        train_set = _TrainingShots(train, augmented, max(size), transform, erase)
+        if transform is not None:
+            train_set[0]  # A transform that does not fit should fail now, before a model is built.
         batches = IdentityBatches(
             [shot.identity for shot in train], batch_size // images_per_identity, images_per_identity
         )
-        self.train_loader = training_loader(Shots(train, augmented), workers, batch_sampler=batches)
+        self.train_loader = training_loader(train_set, workers, batch_sampler=batches)
         val_set = Shots(splits.query + splits.gallery, image_transform(size), len(splits.query))
         self.val_loader = validation_loader(val_set, val_batch_size, workers)
 

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from safedist.tasks._backbones import Backbone
+from safedist.tasks._feature_maps import TRIAL_SIZE, TrialSize, feature_maps, levels_of
+from safedist.tasks._normalisation import Normalisation, normalised, set_statistics
 from safedist.tasks._precision import at_least_float32
 from safedist.tasks.reid.backbone import build_backbone
 
@@ -45,11 +48,12 @@ class CircleClassifier(LinearClassifier):
         cosine = at_least_float32(F.linear(F.normalize(embedding), F.normalize(self.weight)))
         own = (1 + self.margin - cosine.detach()).relu() * (cosine - (1 - self.margin))
         other = (cosine.detach() + self.margin).relu() * (cosine - self.margin)
-        return self.scale * torch.where(F.one_hot(identities, len(self.weight)).bool(), own, other)
+        is_own = identities[:, None] == torch.arange(len(self.weight), device=identities.device)
+        return self.scale * torch.where(is_own, own, other)
 
 
 class ReidModel(nn.Module):
-    """Maps images to their features before the neck (`pooled`) and after it (`embedding`).
+    """Maps 8-bit or normalised images to their features before the neck (`pooled`) and after it (`embedding`).
 
     `pretrained` is true for timm's weights, or the path of a file with the backbone's.
     """
@@ -57,17 +61,20 @@ class ReidModel(nn.Module):
     def __init__(
         self,
         num_identities: int,
-        backbone: str = "resnet50",
+        backbone: Backbone = "resnet50",
         pretrained: bool | str = True,
         last_stride: Literal[1, 2] = 1,
         ibn: bool = False,
         non_local: bool = False,
         pooling: Literal["average", "gem"] = "average",
         classifier: Literal["linear", "circle"] = "linear",
+        normalisation: Normalisation = "imagenet",
+        trial_size: TrialSize = TRIAL_SIZE,
     ) -> None:
         super().__init__()
         self.backbone = build_backbone(backbone, pretrained, last_stride, ibn, non_local)
-        channels = self.backbone.feature_info.channels()[-1]
+        set_statistics(self, normalisation)
+        channels = levels_of(backbone, self.backbone, trial_size)[-1].width
         self.pool = GeneralizedMean() if pooling == "gem" else nn.AdaptiveAvgPool2d(1)
         self.neck = nn.BatchNorm1d(channels)
         self.neck.bias.requires_grad_(False)
@@ -75,6 +82,6 @@ class ReidModel(nn.Module):
         self.backbone.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Features:
-        feature_map = self.backbone(images.contiguous(memory_format=torch.channels_last))[-1]
+        feature_map = feature_maps(self.backbone, normalised(self, images))[-1]
         pooled = self.pool(feature_map).flatten(1)
         return Features(pooled, self.neck(pooled))

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from safedist import SafedistError
-from safedist.tasks._exporting import example_images, normalised
+from safedist.tasks._exporting import example_images
 from safedist.tasks._files import input_images
 from safedist.tasks._images import read_rgb
+from safedist.tasks._normalisation import normalised, standardised
 from safedist.tasks._precision import at_least_float32
-from safedist.tasks._predicting import Map, PredictingTrainer
+from safedist.tasks._predicting import Map
+from safedist.tasks._training import TaskTrainer
 from safedist.tasks._warnings import warn
 from safedist.tasks.reid.data import Share, Shots, image_transform
 from safedist.tasks.reid.losses import batch_hard_triplet
@@ -24,7 +26,7 @@ from safedist.tasks.reid.predict import gallery_of, write_matches
 _PREDICT_BATCH_SIZE = 64
 
 
-class ReidTrainer(PredictingTrainer):
+class ReidTrainer(TaskTrainer):
     """Trains a `ReidModel`.
 
     `size` is the height and width that `predict` scales images to. `triplet_margin=None` is the soft margin. The
@@ -49,13 +51,17 @@ class ReidTrainer(PredictingTrainer):
         self.triplet_margin = triplet_margin
         self.triplet_features = triplet_features
         self.freeze_steps = freeze_steps
+        if freeze_steps:
+            # Only then: a trainer with a `train_step` of its own waits for the device in every step.
+            self.train_step = self._train_step_with_freeze  # type: ignore[method-assign]
 
-    def train_step(self, batches: Any) -> None:
+    def _train_step_with_freeze(self, batches: list[Any]) -> Any:
         with _frozen(self.model.backbone) if self.step < self.freeze_steps else nullcontext():
-            super().train_step(batches)
+            return type(self).train_step(self, batches)
 
     def compute_loss(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        features, identities = self.model(batch["image"]), batch["identity"]
+        images, identities = normalised(self.model, batch["image"]), batch["identity"]
+        features = self.model(_erased(images, batch["erased"]) if "erased" in batch else images)
         logits = self.model.classifier(features.embedding, identities)
         return {
             "identity": F.cross_entropy(logits, identities, label_smoothing=self.label_smoothing),
@@ -63,7 +69,7 @@ class ReidTrainer(PredictingTrainer):
         }
 
     def eval_step(self, batch: dict[str, Tensor]) -> None:
-        embedding = self.model(batch["image"]).embedding
+        embedding = self.model(normalised(self.model, batch["image"])).embedding
         self.metrics["scores"].update(embedding, batch["identity"], batch["camera"], batch["is_query"])
 
     def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
@@ -77,14 +83,14 @@ class ReidTrainer(PredictingTrainer):
         return example_images(self.size)
 
     def export_step(self, images: Tensor) -> dict[str, Tensor]:
-        return {"embeddings": F.normalize(self.model(normalised(images)).embedding)}
+        return {"embeddings": F.normalize(self.model(standardised(self.model, images)).embedding)}
 
     def _embed(self, paths: list[Path], each: Map) -> Tensor:
         transform = image_transform(self.size)
 
         def embed(start: int) -> Tensor:
             images = [transform(read_rgb(path)) for path in paths[start : start + _PREDICT_BATCH_SIZE]]
-            return self.model(torch.stack(images).to(self.device)).embedding
+            return self.model(normalised(self.model, torch.stack(images).to(self.device))).embedding
 
         # Ranks take whole batches, since an image's rounding depends on the size of its batch.
         embeddings = torch.cat(each(embed, range(0, len(paths), _PREDICT_BATCH_SIZE)))
@@ -97,6 +103,14 @@ class ReidTrainer(PredictingTrainer):
             warn(f"the inputs are matched with each other, since the run's gallery cannot be read: {error}")
             return None
         return dataset if isinstance(dataset, Shots) else None
+
+
+def _erased(images: Tensor, boxes: Tensor) -> Tensor:
+    """The normalised images with zero, which is the mean colour, inside each one's box."""
+    rows, columns = (torch.arange(side, device=images.device) for side in images.shape[-2:])
+    left, top, right, bottom = boxes[:, :, None, None, None].unbind(1)
+    inside = ((top <= rows[:, None]) & (rows[:, None] < bottom)) & ((left <= columns) & (columns < right))
+    return images.masked_fill(inside, 0)
 
 
 @contextmanager

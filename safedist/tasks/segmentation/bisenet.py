@@ -1,9 +1,13 @@
 """BiSeNetV2 (Yu et al. 2021): a wide, shallow branch for detail beside a narrow, deep one for meaning."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
+from safedist.tasks._backbones import load_weights
 from safedist.tasks._dense.layers import conv_norm, resize
+from safedist.tasks._normalisation import normalised
 from safedist.tasks.segmentation.model import class_head
 
 
@@ -79,9 +83,12 @@ class _GuidedAggregation(nn.Module):
 
 
 class BiSeNetV2(nn.Module):
-    """Gives logits at stride 8 under `out`, and in training also those of four auxiliary heads."""
+    """Gives logits at stride 8 under `out`, and in training also those of four auxiliary heads.
 
-    def __init__(self, num_classes: int) -> None:
+    `pretrained` may name a file with the weights of the two branches, such as another run's.
+    """
+
+    def __init__(self, num_classes: int, pretrained: Literal[False] | str = False) -> None:
         super().__init__()
         self.detail = nn.Sequential(_stage(_Plain, 3, 64, 2), _stage(_Plain, 64, 64, 3), _stage(_Plain, 64, 128, 3))
         self.semantic = nn.ModuleList(
@@ -92,6 +99,7 @@ class BiSeNetV2(nn.Module):
                 _stage(_GatherAndExpand, 64, 128, 4),
             ]
         )
+        load_weights(self, pretrained, keys="model._target_")
         self.context = _ContextEmbedding(128)
         self.aggregation = _GuidedAggregation(128)
         self.head = class_head(128, 1024, num_classes)
@@ -102,7 +110,7 @@ class BiSeNetV2(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        features = images = images.contiguous(memory_format=torch.channels_last)
+        features = images = normalised(self, images).contiguous(memory_format=torch.channels_last)
         auxiliary = {}
         for number, stage in enumerate(self.semantic, start=2):
             features = stage(features)

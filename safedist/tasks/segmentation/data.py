@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from safedist import SafedistError
 from safedist.tasks._dense.loaders import train_loader, val_loader
@@ -18,6 +18,8 @@ from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.pairing import Sides, vocabulary
 from safedist.tasks._folders.summarised import Summarised
 from safedist.tasks._images import side_by_side
+from safedist.tasks._loaders import Workers
+from safedist.tasks._own_transform import Transform
 from safedist.tasks.detection.layouts import photographs
 from safedist.tasks.detection.records import Reading
 from safedist.tasks.segmentation import cityscapes
@@ -63,9 +65,10 @@ class SegmentationData(Summarised):
         rotation: NonNegativeFloat = 0.0,
         flip: bool = True,
         colour_jitter: NonNegativeFloat = 0.2,
+        transform: Transform | None = None,
         batch_size: PositiveInt = 8,
         val_batch_size: PositiveInt = 8,
-        workers: NonNegativeInt = 0,
+        workers: Workers = 0,
         val_share: float = 0.2,
         split_seed: int | None = 0,
         image_files: str | None = None,
@@ -97,7 +100,9 @@ class SegmentationData(Summarised):
         self._samples: dict[str, list[Any]] = {"train": train, "val": val}
         self._read, self._notes = read, notes
 
-        augment = Augmentation(size, train_size, zoom, rotation, flip, colour_jitter, blank=IGNORED)
+        augment = Augmentation(
+            size, train_size, zoom, rotation, flip, colour_jitter, blank=IGNORED, transform=transform
+        )
         self.train_loader = train_loader(train, read, augment, batch_size, workers)
         self.val_loader = val_loader(val, read, size, val_batch_size, workers) if val else None
         self.samples = [pair.image for pair in (val or train)[:4]]

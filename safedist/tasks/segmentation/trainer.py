@@ -13,7 +13,7 @@ from safedist import Mean
 from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
-from safedist.tasks._exporting import normalised
+from safedist.tasks._normalisation import normalised, standardised
 from safedist.tasks._precision import at_least_float32
 from safedist.tasks.segmentation.labels import IGNORED
 from safedist.tasks.segmentation.losses import hard_pixel_weights, pixel_losses
@@ -23,7 +23,7 @@ _LOGITS_AT_ONCE = 2**26
 
 
 class SegmentationTrainer(MapTrainer):
-    """For a model that maps images to a dict of logits: `out` is the main head's, and any others are auxiliary."""
+    """For a model that maps normalised images to a dict of logits: `out` is the main head's, the rest auxiliary."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class SegmentationTrainer(MapTrainer):
     def compute_loss(self, batch: Sequence[Tensor]) -> dict[str, Mean]:
         images, labels = batch
         valid = labels != IGNORED
-        logits = self.model(images)
+        logits = self.model(normalised(self.model, images))
         factors = {head: 1.0 if head == "out" else self._aux_weight for head in logits}
         # A head at weight zero is left out, not multiplied by zero, so that weight decay spares it too.
         losses = {head: pixel_losses(logits[head], labels) for head, factor in factors.items() if factor}
@@ -47,10 +47,10 @@ class SegmentationTrainer(MapTrainer):
         return {head: Mean(factors[head] * (losses[head] * kept[head]).sum(), kept[head].sum()) for head in losses}
 
     def export_step(self, images: Tensor) -> dict[str, Tensor]:
-        return {"logits": resize(self.model(normalised(images))["out"], images.shape[-2:])}
+        return {"logits": resize(self.model(standardised(self.model, images))["out"], images.shape[-2:])}
 
     def _estimate(self, images: Tensor, size: Sequence[int]) -> Tensor:
-        logits = at_least_float32(self.model(images)["out"])
+        logits = at_least_float32(self.model(normalised(self.model, images))["out"])
         best = logits.new_full((len(images), *size), -torch.inf)
         classes = torch.zeros_like(best, dtype=torch.int64)
         # A few classes at a time: 150 of them at a photograph's size would take gigabytes.
