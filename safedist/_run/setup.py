@@ -45,7 +45,7 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
         config = config if config.output_dir else replace(config, output_dir=folder)
         strategy = _strategy_for(config.shard)(model, config, device)
         optimizers = Optimizers(optimizer, scheduler, config, strategy)
-        feed = Feed("train_loader", loader, config.seed, device, training=True)
+        feed = Feed("train_loader", loader, config.seed, device, training=True, resume_settings=config.resume_settings)
         on_every_rank("checking the model", lambda: _check_locally(model, optimizers, config))
         on_every_rank("checking the optimizers", lambda: strategy.check(optimizers.by_name))
         has_to_move = any(parameter.device != device for parameter in model.parameters())

@@ -107,5 +107,8 @@ class RunState:
         if self.trainer.train_loader is self.feed.loader:
             return False
         self.feed.close()
-        self.feed = Feed("train_loader", self.trainer.train_loader, self.config.seed, self.device, training=True)
+        loader, config = self.trainer.train_loader, self.config
+        self.feed = Feed(
+            "train_loader", loader, config.seed, self.device, training=True, resume_settings=config.resume_settings
+        )
         return True
