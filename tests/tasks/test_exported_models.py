@@ -19,7 +19,8 @@ from tests.commands import succeed
 from tests.tasks.runs import build
 from tests.tasks.tiny_recipes import write_data
 
-IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+# Those of timm's test_resnet.
+STATISTICS = [0.5] * 3, [0.5] * 3
 WITHOUT_SAFEDIST = """
 import sys, numpy, torch
 sys.modules["safedist"] = None
@@ -58,7 +59,7 @@ def test_depth_is_in_metres_at_the_size_of_the_validation_images_where_the_recip
     trainer, images = tiny_trainer("depth/small", tmp_path, "data.size=null"), torch.rand(5, 3, 48, 64)
 
     def depth(images):
-        return F.interpolate(trainer.model(normalize(images, *IMAGENET)), (48, 64), mode="bilinear")
+        return F.interpolate(trainer.model(normalize(images, *STATISTICS)), (48, 64), mode="bilinear")
 
     # This recipe averages with the mirror image.
     expected = (depth(images) + depth(images.flip(-1)).flip(-1)) / 2
@@ -72,7 +73,7 @@ def test_depth_is_in_metres_at_the_size_of_the_validation_images_where_the_recip
 
 def test_segmentation_gives_logits_for_each_pixel(tmp_path):
     trainer, images = tiny_trainer("segmentation/small", tmp_path), torch.rand(1, 3, 64, 64)
-    expected = F.interpolate(trainer.model(normalize(images, *IMAGENET))["out"], (64, 64), mode="bilinear")
+    expected = F.interpolate(trainer.model(normalize(images, *STATISTICS))["out"], (64, 64), mode="bilinear")
     export(trainer, tmp_path / "model.pt2")
     torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(images), expected)
 
