@@ -20,15 +20,15 @@ from safedist._checks.split_passes import (
     tensors_of,
 )
 from safedist._compat import buffers_of
-from safedist._data.cutting import cut_out
+from safedist._data.cutting import cut_out, join
 from safedist._data.feed import Feed
 from safedist._data.parts import Part, tensors_in
-from safedist._data.reloading import Reloaded, digest_of, joined
+from safedist._data.reloading import Reloaded, digest_of
 from safedist._evaluation.model_state import first_ranks_buffers
 from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import can_travel, gather_number, gather_objects
+from safedist._runtime.communication import can_travel, gather_numbers, gather_objects
 from safedist._runtime.holdings import captured_by, reachable
 from safedist._step.rehearsal import rehearsal
 from safedist._step.window import Window
@@ -80,7 +80,11 @@ def check_split(state: RunState, window: Window, trial: Trial, focus: int = 0) -
     trial = trial._replace(with_gradients=trial.with_gradients and not most)
     with phase("in the split check"), first_ranks_buffers(nn.ModuleList(state.program.modules.values()), state.device):
         for part in window.parts:
-            sizes = gather_number("the parts' sizes", part.samples)
+            facts = gather_numbers("the parts", part.samples, part.digest % 2**32 + part.total)
+            sizes, digests = map(list, zip(*facts, strict=True))
+            if len(set(digests)) > 1:
+                # The update refuses that, and says more.
+                break
             ranks = [rank for rank, size in enumerate(sizes) if size]
             if len(ranks) > (2 if most else _MOST_RANKS_JOINED):
                 ranks = [rank for rank in ranks if rank >= min(focus, ranks[-2])][:2]
@@ -126,7 +130,7 @@ def _check_part(
         if part.origin is None and window.is_custom:
             verdict.doubts.append("whether what train_step does to its batches depends on the split")
         if part.samples > sizes[rank]:
-            part = cut_out(part, slice(0, sizes[rank]), state.feed.has_fields_only)
+            part = cut_out(part, slice(0, sizes[rank]))
         roots = [part.batch, _joined_parts(part, sizes, ranks)]
         makers = (partial(roots.__getitem__, 0), partial(roots.__getitem__, 1))
     passes = partial(
@@ -218,7 +222,7 @@ def _joined_parts(part: Part, sizes: list[int], ranks: list[int]) -> Any:
         raise CannotTellError("its batch holds a graph, or cannot be sent to another rank")
     batches = gather_objects("the parts of a batch", own)
     try:
-        return joined([batches[rank] for rank in ranks], [sizes[rank] for rank in ranks])
+        return join([batches[rank] for rank in ranks], [sizes[rank] for rank in ranks])
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise CannotTellError(f"the ranks' batches cannot be joined: {error}") from None
 

@@ -8,21 +8,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from safedist._data.indexed import IndexedParts, samplers_of
 from safedist._data.layout import Layout
 from safedist._data.loader_state import LoaderState
 from safedist._data.moving import to_device
-from safedist._data.parts import Part, Place, count_samples
+from safedist._data.parts import Part, Place
 from safedist._data.reloading import Reloaded
 from safedist._data.streams import ReadyBatchParts, StreamParts
+from safedist._data.walking import count_samples
+from safedist._data.whole import CollateError, Division, Finished, Samples
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_number, require_agreement
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import generators_among, reachable
 from safedist._runtime.randomness import streams_preserved
+from safedist._runtime.reach import generators_among, reachable
 from safedist.errors import SafedistError
 
 _numbers = itertools.count()
@@ -42,13 +44,13 @@ class Feed:
         self.name, self.loader, self._device = name, loader, device
         place = Place(world.rank(), world.size(), needs_placeholder=training)
         self._source = _source_for(name, () if loader is None else loader, place, seed)
-        self.has_fields_only = isinstance(loader, DataLoader) and loader.collate_fn is default_collate
+        self.has_fields_only = False
         self._layout = None if self.has_ready_batches else Layout(loader.collate_fn, self._source.reload)
         if isinstance(loader, DataLoader) and loader.persistent_workers:
             # The collector would close their queues before it asked them to end, and then wait seconds for each.
             weakref.finalize(self, id, self._source)
         self._open: Generator[Part] | None = None
-        self._next = (0, 0)
+        self._next = self._latest = (0, 0)
         self._peeked: list[Part] | None = None
         self.number = next(_numbers)
         self._is_for_training, self._next_epoch = training, 0
@@ -79,7 +81,10 @@ class Feed:
     def batches_per_epoch(self) -> int | None:
         return _length_of(self.loader)
 
-    def read(self, epoch: int, skip: int = 0) -> Generator[Part]:
+    def read(self, epoch: int, skip: int = 0, *, in_turn: bool = False) -> Generator[Part]:
+        """With `in_turn`, one rank after the other gets a whole batch, and the others a part without samples."""
+        if not self._is_for_training:
+            self._source.division = "in turn" if in_turn else "split"
         with phase(f"loading from {self.name}"), streams_preserved():
             if self._is_for_training and self._source.keeps_state:
                 # Such a sampler or stream reaches its state for this epoch only by going through the ones before.
@@ -94,8 +99,38 @@ class Feed:
                     return
                 if part.failure:
                     raise SafedistError(f"on rank {world.rank()}, {part.failure}")
+                if not self._is_for_training:
+                    require_collated([part])
             part = self._layout.attach_to(part) if self._layout else part
-            yield part._replace(batch=self.to_device(part.batch))
+            yield part if isinstance(part.batch, Samples) else part._replace(batch=self.to_device(part.batch))
+
+    def divide(self, division: Division) -> None:
+        """Sets how the batches that are loaded from now on are divided. `whole` takes parts of any division."""
+        source, earlier = self._source, self._source.division
+        source.division = division
+        if division != earlier and (division != "whole" or getattr(source, "has_split_ahead", False)):
+            self.close()
+
+    def whole(self, parts: list[Part]) -> list[Part]:
+        """Returns the global batches of the parts that were taken last. Every rank calls this."""
+        is_stale = self._source.division == "whole" and getattr(self._source, "has_split_ahead", False)
+        if is_stale and not isinstance(parts[0].batch, Finished):
+            parts = self.take(*self._latest, len(parts))
+        with phase(f"loading from {self.name}"):
+            try:
+                batches = [
+                    p.batch.batch if isinstance(p.batch, Finished) else self._source.whole_batch(p) for p in parts
+                ]
+            except ValueError as error:
+                raise SafedistError(
+                    f"the ranks' parts of a batch of {self.name} cannot be joined into the whole batch: {error}.\n"
+                    "Give every sample the same fields and shapes, or use a map-style dataset with a collate_fn."
+                ) from None
+        pairs = zip(parts, batches, strict=True)
+        return [part._replace(batch=self.to_device(batch), samples=part.total, largest=0) for part, batch in pairs]
+
+    def _whole_batch(self, part: Part) -> Any:
+        return part.batch.batch if isinstance(part.batch, Finished) else self._source.whole_batch(part)
 
     def to_device(self, batch: Any) -> Any:
         return batch if self._device.type == "cpu" else to_device(batch, self._device)
@@ -118,6 +153,7 @@ class Feed:
             self.close()
             self._open, self._next = self.read(epoch, position), (epoch, position)
         if self._peeked is None:
+            self._latest = epoch, position
             self._peeked = list(islice(self._open, count))
             self._state.check(epoch, position, self._source.opening)
         if not self._peeked:
@@ -147,6 +183,12 @@ class Feed:
         if self._open is not None:
             self._open.close()
         self._open = self._peeked = None
+
+
+def require_collated(parts: list[Part]) -> None:
+    for part in parts:
+        if isinstance(part.batch, Samples):
+            raise CollateError(f"on rank {world.rank()}, {part.batch.failure}")
 
 
 def measure_parts(batches: Iterable[Any]) -> list[Part]:

@@ -5,17 +5,20 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from safedist._data.own_draws import OwnDraws
 from safedist._data.parts import Origin, Part, Place, failed_part, with_last_marked
 from safedist._data.reloading import Reloaded, copy_of, digest_of
+from safedist._data.whole import Division, Finished, Samples, collated, joined_parts, rows_of
 from safedist._data.workers import StandIn, loader_like
-from safedist._runtime.holdings import Holdings, generators_among, reachable
+from safedist._runtime.communication import gather_objects
+from safedist._runtime.holdings import SavedState
 from safedist._runtime.randomness import capture_streams, derive_seed, restore_streams, seed_streams, streams_preserved
+from safedist._runtime.reach import generators_among, reachable
 from safedist.errors import SafedistError
 
 _BATCHES_DRAWN_AT_ONCE = 32
@@ -46,6 +49,13 @@ class _Order(NamedTuple):
     epoch_seed: int
     position: int
     part: Part
+    form: Literal["part", "samples", "finished"] = "part"
+    """What the worker makes of them: this rank's batch, samples for the whole one, or the whole one itself."""
+
+
+class _Origin(Origin):
+    samples: Samples | None = None
+    """This rank's, if the dataset could not give them again."""
 
 
 class _PartLoader(StandIn):
@@ -56,18 +66,25 @@ class _PartLoader(StandIn):
         samples = self._load_own(order)
         if isinstance(samples, Part):
             return samples
+        part, is_own = order.part, len(order.indices) < order.part.total
+        if order.form == "samples":
+            return part._replace(batch=Samples(samples))
+        if self._draws.is_seeded and self._collate is not default_collate:
+            cast(_Origin, part.origin).samples = Samples(samples[: part.samples])
         if not order.indices:
-            return order.part
+            return part
         try:
-            return order.part._replace(batch=self._collate(samples))
+            batch = self._collate(samples)
         except Exception as error:
             what = f"collating samples {order.indices}"
-            if len(order.indices) < order.part.total:
-                what += (
-                    f" (collate_fn gets only this rank's {len(order.indices)} of the batch's {order.part.total}, so "
-                    "one that drops bad samples may be left with none)"
-                )
-            return failed_part(what, error)
+            if not is_own:
+                return failed_part(what, error)
+            what += (
+                f" (collate_fn gets only this rank's {len(order.indices)} of the batch's {part.total}, so "
+                "one that drops bad samples may be left with none; with whole_batch=True it gets all)"
+            )
+            return part._replace(batch=Samples([], failed_part(what, error).failure))
+        return part._replace(batch=Finished(batch) if order.form == "finished" else batch)
 
     def _load_own(self, order: _Order) -> Any:
         indices, _, position = cast(Origin, order.part.origin).value
@@ -105,6 +122,8 @@ def _part_loader(dataset: Any, collate: Any, draws: OwnDraws | None = None) -> _
 
 
 class IndexedParts:
+    division: Division = "split"
+
     def __init__(self, loader: DataLoader[Any], place: Place, seed: int) -> None:
         self._loader, self._place, self._seed = loader, place, seed
         self.opening: int | None = None
@@ -115,7 +134,7 @@ class IndexedParts:
         has_own = any(not isinstance(generator, torch.Generator) or generator not in seeded for generator in own)
         self.keeps_state = has_own or (is_custom and not any(hasattr(sampler, "set_epoch") for sampler in samplers))
         self.draws = OwnDraws(loader.dataset)
-        part_loader = _part_loader(loader.dataset, loader.collate_fn, self.draws)
+        part_loader = self._part_loader = _part_loader(loader.dataset, loader.collate_fn, self.draws)
         self._orders = _Orders()
         self._parts = loader_like(
             loader, part_loader, sampler=self._orders, persistent_workers=loader.persistent_workers
@@ -131,14 +150,11 @@ class IndexedParts:
         return Part(None, 0, len(indices), origin=Origin((indices, self._seed, 0)))
 
     def reload(self, origin: Any, rows: range) -> Reloaded | None:
-        indices, epoch_seed, position = origin
-        order = _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, Part(None, 0, 0))
+        order = _order_for(origin, rows)
         dataset, collate = copy_of((self._loader.dataset, self._loader.collate_fn))
-        loader, shared = _part_loader(dataset, collate), Holdings(generators_among(reachable([dataset])))
+        loader, shared = _part_loader(dataset, collate), SavedState(generators_among(reachable([dataset])))
         try:
-            samples = loader.load(order)
-            if isinstance(samples, Part):
-                raise SafedistError(str(samples.failure))
+            samples = _loaded(loader, order)
             if not isinstance(samples, list) or len(samples) != len(rows):
                 return None
             # A generator of its own shows as a sample that is not the same twice. One may be out of sight.
@@ -150,18 +166,41 @@ class IndexedParts:
             shared.restore()
         return Reloaded(lambda cut: collate(samples[cut.start : cut.stop]), samples, has_drawn)
 
+    def whole_batch(self, part: Part) -> Any:
+        """Every rank calls this, also for a part that was loaded before the division changed."""
+        origin, form = cast(_Origin, part.origin), self._whole_form()
+        if form == "part":
+            return joined_parts(part)
+        own = part.batch if isinstance(part.batch, Samples) and not part.batch.failure else origin.samples
+        if own is None:
+            rows = range(part.total) if form == "finished" else self._place.span(part.total)
+            with streams_preserved():
+                items = _loaded(_part_loader(copy_of(self._loader.dataset), None), _order_for(origin.value, rows))
+                if form == "finished":
+                    return self._loader.collate_fn(items)
+                own = Samples(items)
+        return collated(self._loader.collate_fn, gather_objects("the samples of a batch", own))
+
     def pass_over(self, epoch: int) -> None:
         deque(self._draw_batches(epoch), maxlen=0)
 
     def _plan(self, epoch: int) -> Iterator[_Order]:
         epoch_seed, position = derive_seed(self._seed, "samples", epoch), 0
-        for indices, is_last in with_last_marked(self._draw_batches(epoch)):
-            total, rows = len(indices), self._place.to_load(len(indices))
-            part = Part(None, len(self._place.span(total)), total, zlib.crc32(pickle.dumps(indices)), is_last)
-            part = part._replace(origin=Origin((indices, epoch_seed, position)))
+        for number, (indices, is_last) in enumerate(with_last_marked(self._draw_batches(epoch))):
+            total, form = len(indices), self._whole_form() if self.division == "whole" else "part"
+            own, rows = rows_of(self._place, self.division, number, total)
+            rows = {"part": rows, "samples": own, "finished": range(total)}[form]
+            part = Part(None, len(own), total, zlib.crc32(pickle.dumps(indices)), is_last)
+            part = part._replace(origin=_Origin((indices, epoch_seed, position)))
             self.opening = self.opening if position else part.digest
-            yield _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, part)
+            yield _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, part, form)
             position += total
+
+    def _whole_form(self) -> Literal["part", "samples", "finished"]:
+        if self._part_loader._fetches_batches_only:
+            return "finished"
+        # The default works row by row, so the workers can still collate.
+        return "part" if self._loader.collate_fn is default_collate else "samples"
 
     def _draw_batches(self, epoch: int) -> Iterator[list[Any]]:
         """The batch sampler's output, under a random stream that nothing else touches."""
@@ -177,6 +216,18 @@ class IndexedParts:
             yield from filter(None, drawn)
             if len(drawn) < _BATCHES_DRAWN_AT_ONCE:
                 return
+
+
+def _order_for(origin: Any, rows: range) -> _Order:
+    indices, epoch_seed, position = origin
+    return _Order(indices[rows.start : rows.stop], epoch_seed, position + rows.start, Part(None, 0, 0))
+
+
+def _loaded(loader: _PartLoader, order: _Order) -> Any:
+    samples = loader.load(order)
+    if isinstance(samples, Part):
+        raise SafedistError(str(samples.failure))
+    return samples
 
 
 class _Orders:

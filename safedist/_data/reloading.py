@@ -1,7 +1,7 @@
 """Having a global batch again, to cut it in another way, without touching the loader that gave it."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any, NamedTuple
 
@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safedist._data.parts import sequence_like
 from safedist._runtime.communication import bytes_of
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import LONGEST_TO_OPEN, reachable
+from safedist._runtime.reach import LONGEST_TO_OPEN, reachable
 
 
 class Reloaded(NamedTuple):
@@ -22,11 +21,11 @@ class Reloaded(NamedTuple):
     """Makes a batch of those at these places."""
     samples: list[Any]
     has_drawn: bool = False
-    """Whether the dataset drew from a generator of its own."""
+    """Whether the dataset drew from a generator of its own, so that its samples are not the same twice."""
 
 
 def copy_of(dataset: Any) -> Any:
-    """Its state is its own, and its data is shared."""
+    """Returns a copy that shares only the data. A dataset that holds a file or a lock has to serve itself."""
     shared: dict[int, Any] = {}
     for value in reachable([dataset]):
         if isinstance(value, Tensor | Synchronized):
@@ -36,7 +35,10 @@ def copy_of(dataset: Any) -> Any:
             shared[id(value)].flags.writeable = False
         elif type(value) in (list, dict) and len(value) > LONGEST_TO_OPEN:
             shared[id(value)] = (_LazilyCopiedList if type(value) is list else _LazilyCopiedDict)(value)
-    return copy.deepcopy(dataset, shared)
+    try:
+        return copy.deepcopy(dataset, shared)
+    except Exception:
+        return dataset
 
 
 class _LazilyCopiedList(list[Any]):
@@ -62,26 +64,3 @@ def _as_bytes(value: Any) -> Any:
     """A sample's tensors are many and small, and a checksum of an array is then the quicker."""
     is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and not value.is_quantized
     return bytes_of(value.detach().resolve_conj()).numpy() if is_plain else value
-
-
-def joined(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Finished batches as one. Raises ValueError unless each field plainly has a row for each sample."""
-    first = batches[0]
-    if isinstance(first, Tensor | np.ndarray) and first.ndim:
-        if any(batch.shape != (size, *first.shape[1:]) for batch, size in zip(batches, sizes, strict=True)):
-            raise ValueError("its tensors do not have one row of one shape for each sample")
-        return torch.cat(list(batches)) if isinstance(first, Tensor) else np.concatenate(batches)
-    if isinstance(first, Mapping):
-        items = {key: joined([batch[key] for batch in batches], sizes) for key in first}
-        return items if hasattr(first, "default_factory") else type(first)(items)  # type: ignore[call-arg]
-    if isinstance(first, list | tuple):
-        try:
-            fields = [joined(column, sizes) for column in zip(*batches, strict=True)]
-        except ValueError:
-            if list(map(len, batches)) != list(sizes):
-                raise
-            fields = [item for batch in batches for item in batch]
-        return sequence_like(first, fields)
-    if first is not None and (isinstance(first, str) or len({digest_of([batch]) for batch in batches}) > 1):
-        raise ValueError(f"it holds a {type(first).__name__} that differs between the ranks")
-    return first

@@ -2,19 +2,24 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from safedist._data.cutting import take_samples
 from safedist._data.indexed import sample_seed, start_samplers
-from safedist._data.parts import Origin, Part, Place, count_samples, failed_part, take_samples, with_last_marked
+from safedist._data.parts import Origin, Part, Place, failed_part, with_last_marked
 from safedist._data.reloading import Reloaded, copy_of
+from safedist._data.walking import count_samples
+from safedist._data.whole import Division, Finished, Samples, collated, joined_parts, rows_of
 from safedist._data.workers import StandIn, loader_like
 from safedist._runtime.communication import broadcast_object, gather_number
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import Holdings, reachable
+from safedist._runtime.holdings import SavedState
 from safedist._runtime.randomness import derive_seed, seed_streams
+from safedist._runtime.reach import reachable
 from safedist.errors import SafedistError
 
 _ALONE = Place(0, 1, False)
@@ -35,6 +40,7 @@ def _seeded(source: Iterable[Any], seed: int) -> Iterator[Any]:
 class _Unindexed:
     opening: int | None = None
     keeps_state = False
+    division: Division = "split"
 
     def read(self, epoch: int, skip: int) -> Iterator[Part]:
         raise NotImplementedError
@@ -43,7 +49,7 @@ class _Unindexed:
         deque(self.read(epoch, 0), maxlen=0)
 
     def _finish(self, source: Any, parts: Iterable[Part], skip: int) -> Iterator[Part]:
-        before = None if self.keeps_state else Holdings(reachable([source]))
+        before = None if self.keeps_state else SavedState(reachable([source]))
         for number, (part, is_last) in enumerate(with_last_marked(parts)):
             self.opening = self.opening if number else part.digest
             if is_last and before:
@@ -62,16 +68,22 @@ class _Batcher(StandIn, IterableDataset[Part]):
                 total = len(samples)
                 if total == 0 or (self._drop_last and total < self._batch_size):
                     return
-                own = [samples[row] for row in self._place.to_load(total)]
-                digest = fingerprint(samples) if number == 0 and self._is_shared else 0
-                part = Part(self._collate(own) if own else None, len(self._place.span(total)), total, digest)
-                # From a worker, the samples would be sent a second time.
-                if self._is_shared and (worker is None or number == 0):
-                    part = part._replace(origin=Origin(samples))
+                part = self._part_of(Samples(samples), number, worker)
             except Exception as error:
                 yield failed_part(f"reading batch {number} of {type(self._dataset).__name__}", error)
                 return
             yield part
+
+    def _part_of(self, samples: Samples, number: int, worker: Any) -> Part:
+        items, division = samples.items, self._division() if self._is_shared else "split"
+        own, rows = rows_of(self._place, division, number + (worker.id if worker else 0), len(items))
+        part = Part(None, len(own), len(items), fingerprint(items) if number == 0 and self._is_shared else 0)
+        # From a worker, the samples would be sent a second time.
+        if self._is_shared and (worker is None or number == 0):
+            part = part._replace(origin=Origin(samples))
+        if division == "whole":
+            return part._replace(batch=Finished(self._collate(items)))
+        return part._replace(batch=self._collate([items[row] for row in rows]) if rows else None)
 
 
 class StreamParts(_Unindexed):
@@ -97,6 +109,7 @@ class StreamParts(_Unindexed):
             _batch_size=len(place.span(self._batch_size)) if sharded else self._batch_size,
             _place=_ALONE if sharded else place,
             _is_shared=not sharded,
+            _division=partial(getattr, self, "division"),
             _drop_last=loader.drop_last,
             _collate=loader.collate_fn,
         )
@@ -105,8 +118,16 @@ class StreamParts(_Unindexed):
         return self._finish(loader.dataset, parts, skip)
 
     def reload(self, origin: Any, rows: range) -> Reloaded:
-        samples, collate = origin[rows.start : rows.stop], copy_of(self._loader.collate_fn)
+        samples, collate = origin.items[rows.start : rows.stop], copy_of(self._loader.collate_fn)
         return Reloaded(lambda cut: collate(samples[cut.start : cut.stop]), samples)
+
+    def whole_batch(self, part: Part) -> Any:
+        return collated(self._loader.collate_fn, [part.origin.value]) if part.origin else joined_parts(part)
+
+    @property
+    def has_split_ahead(self) -> bool:
+        """Says whether workers hold batches that were cut under an earlier division."""
+        return bool(self._loader.num_workers) and not self._is_sharded
 
     def _in_step(self, parts: Iterator[Part]) -> Iterator[Part]:
         """Goes on until the longest shard ends."""
@@ -139,11 +160,18 @@ class ReadyBatchParts(_Unindexed):
         total = count_samples(origin) or 0
         return Reloaded(lambda cut: take_samples(origin, rows[cut.start : cut.stop], total), [origin])
 
+    def whole_batch(self, part: Part) -> Any:
+        return part.origin.value if part.origin else part.batch
+
     def _cut(self, batch: Any, number: int) -> Part:
         total = count_samples(batch)
         digest = fingerprint(batch) if number == 0 else total or 0
         if self._place.world_size == 1:
             return Part(batch, total or 1, total or 1, digest, origin=Origin(batch) if total else None)
+        if self.division != "split":
+            size = total or 1
+            own = size if self.division == "whole" else len(rows_of(self._place, self.division, number, size)[0])
+            return Part(batch if own else None, own, size, digest, origin=Origin(batch) if total else None)
         if not total:
             raise SafedistError(
                 f"cannot split a ready-made batch of type {type(batch).__name__} between ranks: it has no rows.\n"

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from safedist._compat import Inventory
-from safedist._data.feed import measure_parts
+from safedist._data.feed import measure_parts, require_collated
 from safedist._data.parts import Part, note_size
 from safedist._parallel.blocks import matching_modules
 from safedist._parallel.forward_pass import new_pass
@@ -67,6 +67,7 @@ class Stepper:
     def stepping(
         self, parts: list[Part], *, is_custom: bool = True, stand_in: Callable[[Window], None] | None = None
     ) -> Iterator[Step]:
+        require_collated(parts)
         try:
             with self._state.running():
                 inventory = self._state.program.inventory()
