@@ -75,6 +75,10 @@ class Job:
             connection.send(None)
         return max(self.receive())
 
+    def warnings(self) -> str:
+        lines = Path(self._folder.name, "rank-0.log").read_text().splitlines()
+        return " ".join(line.partition("SafedistWarning")[2] for line in lines if "SafedistWarning: " in line)
+
     def close(self) -> None:
         for process in self._processes:
             process.kill()

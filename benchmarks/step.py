@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from safedist import SafeTrainer, TrainerConfig
-from safedist._runtime.activity import now
+from safedist._parallel.forward_pass import current_pass
 from safedist._runtime.tuning import keep_freed_memory
 
 ENDLESS = 10**6
@@ -126,7 +126,7 @@ def with_safedist(work: Work, turn: Turn, batch_norm: Any = "local", tuned: bool
     class Trainer(SafeTrainer):
         def compute_loss(self, batch: Any) -> torch.Tensor:
             # A rehearsal is no step, and the split check runs the loss more often on some ranks than on others.
-            if now.mode == "real":
+            if current_pass().mode == "real":
                 turn()
             return F.cross_entropy(self.model(batch[0]), batch[1])
 

@@ -1,6 +1,6 @@
 """The seam between an update and the ranks. What stands behind it here is one process."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
@@ -145,24 +145,21 @@ def total_norm(gradients: list[Tensor]) -> Tensor:
     """Finite only if every element is. It does not wait for the device."""
     if not gradients:
         return torch.zeros((), dtype=torch.float64)
-    first = gradients[0]
-    if (
-        first.is_cpu
-        or any(map(attrgetter("is_sparse"), gradients))
-        or len(set(map(attrgetter("dtype"), gradients))) > 1
-    ):
-        norms = [_norm(own.coalesce().values() if own.is_sparse else own) for own in gradients]
-    else:
-        # Squares of finite numbers may overflow in their own dtype.
-        norms = list(norms_of_all(gradients, 2, torch.complex128 if first.is_complex() else torch.float64))
-    return torch.linalg.vector_norm(torch.stack(norms))
-
-
-def _norm(values: Tensor) -> Tensor:
+    if any(map(attrgetter("is_sparse"), gradients)):
+        gradients = [own.coalesce().values() if own.is_sparse else own for own in gradients]
+    dtypes = set(map(attrgetter("dtype"), gradients))
     # On the CPU, widening first would take several times as long, and looking at the result costs nothing.
-    if values.is_cpu and values.dtype == torch.float32 and (norm := torch.linalg.vector_norm(values)).isfinite():
-        return norm.double()
-    return torch.linalg.vector_norm(values, dtype=torch.complex128 if values.is_complex() else torch.float64)
+    if gradients[0].is_cpu and dtypes == {torch.float32} and (norm := _joined(norms_of_all(gradients))).isfinite():
+        return norm
+    # Squares of finite numbers may overflow in their own dtype.
+    if len(dtypes) == 1 and not gradients[0].is_complex():
+        return _joined(norms_of_all(gradients, 2, torch.float64))
+    wide = [torch.promote_types(own.dtype, torch.float64) for own in gradients]
+    return _joined([torch.linalg.vector_norm(own, dtype=dtype) for own, dtype in zip(gradients, wide, strict=True)])
+
+
+def _joined(norms: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(list(norms)), dtype=torch.float64)
 
 
 def take_gradients(parameters: Iterable[Tensor]) -> list[Tensor | None]:

@@ -74,7 +74,8 @@ class Ledger:
 
     def receive(self) -> Results:
         """It waits only for the end of its own update, and not for what has been queued since."""
-        self._arrival.synchronize()
+        if not self._arrival.query():
+            self._arrival.synchronize()
         return self.read()
 
     def _summed(self) -> Tensor:

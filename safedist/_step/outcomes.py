@@ -7,6 +7,7 @@ from functools import partial
 from safedist._reporting.journal import Journal
 from safedist._step.ledger import Ledger, Results
 from safedist._step.summation import Summation
+from safedist.errors import SafedistError
 
 
 class Outcomes:
@@ -38,7 +39,10 @@ class Outcomes:
 
         def record(results: Results, has_overflowed: bool, is_logged: bool) -> None:
             if results.have_rates_diverged:
-                optimizers.require_equal_settings()
+                raise SafedistError(
+                    "the ranks disagree on a learning rate that is a tensor.\n"
+                    "Give every rank the same. The batch size is global, so the learning rate needs no scaling."
+                )
             if not results.values:
                 return
             if is_fp16:

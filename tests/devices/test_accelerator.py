@@ -1,20 +1,18 @@
 """Training on an accelerator. Each test runs on the simulated one, and on CUDA where there is a GPU."""
 
 import gc
-import os
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 from torchmetrics import MeanMetric
 
 from tests import gpus
 from tests.checkpoints.runs import Run, run
+from tests.devices.accelerators import Accelerator
 from tests.evaluation.harness import rows, scorer
 from tests.ranks import Ranks
 from tests.training.blocks import SHARDS, Stacked
@@ -22,29 +20,6 @@ from tests.training.cases import Case, CaseTrainer, assert_close, collected_warn
 from tests.training.losses import Contrastive, Mixed
 from tests.training.norms import Normed
 from tests.training.precision import HalfPrecision, fit_and_count_updates, with_grad_scaler
-
-
-class Accelerator(NamedTuple):
-    name: str
-    pools: dict[int, Ranks]
-
-    def run(self, function, *args, ranks=2):
-        """Each rank's result, with its tensors on the CPU."""
-        return self.pools[ranks].run(brought_to_cpu, function, *args)
-
-
-@pytest.fixture(scope="module", params=["sim", pytest.param("cuda", marks=pytest.mark.cuda)])
-def accelerator(request):
-    if request.param == "sim":
-        yield Accelerator("sim", request.getfixturevalue("simulated_pools"))
-        return
-    backend = os.environ.get("SAFEDIST_GPU_BACKEND") or gpus.working_backend()
-    with closing(Ranks(1, partial(gpus.join, "nccl"))) as one, closing(Ranks(2, partial(gpus.join, backend))) as two:
-        yield Accelerator("cuda", {1: one, 2: two})
-
-
-def brought_to_cpu(function, *args):
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args))
 
 
 class GatheringOnDevice(Contrastive):

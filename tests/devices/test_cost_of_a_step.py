@@ -1,5 +1,7 @@
 """What a step asks of the simulated device: its waits, its operators, and when its gradients go out."""
 
+import cProfile
+import pstats
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -13,34 +15,73 @@ from tests.simulated import device
 from tests.training.cases import Case, assert_close, fit, layers
 
 
-def count_a_step_of_resnet50(batch_norm):
+def count_a_step_of_resnet50(batch_norm, fused):
     import torchvision
 
     class Counted(SafeTrainer):
         # From one loss to the next is one whole turn of the loop. Overriding train_step would change that turn.
         def compute_loss(self, batch):
-            if self.step == 2:
+            if self.step == 3:
                 raise InterruptedError
-            if self.step == 1:
+            if self.step == 2:
                 counted.append(window.enter_context(device.counting()))
             return F.cross_entropy(self.model(batch[0]), batch[1])
 
     counted, model = [], torchvision.models.resnet50(num_classes=3)
-    loader = DataLoader(TensorDataset(torch.randn(16, 3, 32, 32), torch.arange(16) % 3), 4)
+    loader = DataLoader(TensorDataset(torch.randn(20, 3, 32, 32), torch.arange(20) % 3), 4)
     config = TrainerConfig(max_steps=4, batch_norm=batch_norm, split_check="off")
     with ExitStack() as window, suppress(InterruptedError):
-        Counted(model, torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9), loader, config).fit()
+        Counted(
+            model, torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9, fused=fused or None), loader, config
+        ).fit()
     (counts,) = counted
     return counts
 
 
-@pytest.mark.parametrize("batch_norm, most_operators", [("sync", 1800), ("local", 650)])
-def test_resnet50_waits_once_a_step_and_launches_few_operators(simulated_pools, batch_norm, most_operators):
-    for counts in simulated_pools[2].run(count_a_step_of_resnet50, batch_norm, time_limit=240):
+@pytest.mark.parametrize("batch_norm, fused, most_operators", [("sync", True, 1300), ("local", False, 650)])
+def test_resnet50_launches_few_operators_and_never_waits_for_a_fused_optimizer(
+    simulated_pools, batch_norm, fused, most_operators
+):
+    for counts in simulated_pools[2].run(count_a_step_of_resnet50, batch_norm, fused, time_limit=240):
         print(counts.operators.total(), counts)
         assert counts.operators["convolution_backward"] == 53
-        assert counts.waits.total() == 1
+        assert counts.waits.total() == (0 if fused else 1)
         assert counts.operators.total() <= most_operators
+
+
+def calls_in_a_step_of_resnet50():
+    """Under safedist, and in the plain loop. cProfile counts the built-in functions too."""
+    import torchvision
+
+    def loss(batch):
+        steps.append(None)
+        if (trainer and trainer.step == 4) or (not trainer and len(steps) == 3):
+            profile.disable()
+            raise InterruptedError
+        if (trainer and trainer.step == 3) or (not trainer and len(steps) == 2):
+            profile.enable()
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    model, calls = torchvision.models.resnet50(num_classes=3), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    loader = DataLoader(TensorDataset(torch.randn(24, 3, 32, 32), torch.arange(24) % 3), 4)
+    for trainer in (SafeTrainer(model, optimizer, loader, TrainerConfig(max_steps=6, device="cpu")), None):
+        profile, steps = cProfile.Profile(), []
+        with suppress(InterruptedError):
+            if trainer:
+                trainer.compute_loss = loss
+                trainer.fit()
+            for batch in loader:
+                optimizer.zero_grad()
+                loss(batch).backward()
+                optimizer.step()
+        calls.append(pstats.Stats(profile).total_calls)
+    return calls
+
+
+def test_a_step_makes_few_more_calls_than_the_plain_loop(pools):
+    [(ours, plain)] = pools[1].run(calls_in_a_step_of_resnet50)
+    assert 0 < ours - plain <= 1000
 
 
 class WithIdleHead(Case):
@@ -71,7 +112,7 @@ def test_an_idle_head_keeps_its_weights_and_costs_no_wait(simulated_pools):
 
 
 class Wide(Case):
-    """Its last layers fill DDP's first bucket, and each rank of `Wide(swapped=True)` reaches one at another time."""
+    """Its last layers fill the first bucket, and each rank of `Wide(swapped=True)` reaches one at another time."""
 
     steps, samples, swapped = 3, 21, False
 
@@ -99,11 +140,11 @@ def sums_before_the_first_layer(case):
     return {name: value.cpu() for name, value in state.items()}, case.sums
 
 
-@pytest.mark.parametrize("swapped, buckets", [(False, 1), (True, 0)])
-def test_gradients_go_out_during_backward_unless_that_would_break_the_order(simulated_pools, swapped, buckets):
+@pytest.mark.parametrize("swapped", [False, True])
+def test_gradients_go_out_during_backward_once_its_own_collectives_are_done(simulated_pools, swapped):
     """The back end refuses ranks whose order of collectives differs, across all groups."""
     case = Wide(swapped=swapped, device="sim", split_check="off")
     for state, sums in simulated_pools[2].run(sums_before_the_first_layer, case):
         # Each batch norm has one sum of its own.
-        assert sums == [2 + buckets]
+        assert sums == [2 + 1]
         assert_close(state, case.expected())

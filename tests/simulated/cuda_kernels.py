@@ -53,10 +53,10 @@ def batch_norm_backward_elemt(dy, x, mean, invstd, weight, sums, products, count
     return (dy - (sums + (x - mean) * invstd.square() * products) / counts.sum()) * invstd * weight
 
 
-def register(aten, others):
+def register(aten, others, as_one_operator):
     others.fallback(torch.library.fallthrough_kernel, _AUTOCAST)
     for name in ("linear", "conv2d", "matmul"):
         aten.impl(name, partial(_lowered, getattr(torch.ops.aten, name).default), _AUTOCAST)
     forward = batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt
     for kernel in (*forward, batch_norm_backward_reduce, batch_norm_backward_elemt):
-        aten.impl(kernel.__name__, kernel, "PrivateUse1")
+        aten.impl(kernel.__name__, partial(as_one_operator, kernel), "PrivateUse1")

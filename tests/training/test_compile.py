@@ -20,10 +20,10 @@ from tests.training.norms import Normed
 def fit_compiled(case, generates_code=False):
     """The weights, the warnings, and for each graph how often it ran."""
     case.settings["compile"] = True
-    with collected_warnings() as messages, nullcontext() if generates_code else without_code_generation():
-        with counting_graphs() as runs:
-            trainer = case.trainer()
-            trainer.fit()
+    backend = nullcontext() if generates_code else without_code_generation()
+    with collected_warnings() as messages, backend, counting_graphs() as runs:
+        trainer = case.trainer()
+        trainer.fit()
     return trainer.model.state_dict(), messages, runs
 
 
