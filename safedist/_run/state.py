@@ -15,6 +15,7 @@ from safedist._run.average import MovingAverage
 from safedist._run.model_changes import ModelChanges
 from safedist._run.progress import Progress
 from safedist._run.tracked import Tracked
+from safedist._runtime import world
 from safedist._runtime.memory import explaining_lack_of_memory
 from safedist._runtime.randomness import RunStreams
 from safedist._step.micro_batch_size import MicroBatchSize
@@ -54,7 +55,8 @@ class RunState:
 
     def __post_init__(self) -> None:
         self.own = OwnState(self.trainer)
-        self.changes, self.streams = ModelChanges(self.model), RunStreams(self.config.seed, self.device)
+        self.changes = ModelChanges(self.model)
+        self.streams = RunStreams(self.config.seed, self.device, world.rank(), lambda: self.progress.step)
         self.tracked, self.micro_batch_size = Tracked(self.device), MicroBatchSize(self.config.micro_batch_size)
         self.program = Program(
             self.config, self.device, self.model, self.strategy, self.optimizers, self.trainer, self.tracked.objects
