@@ -2,6 +2,7 @@
 trainer:
   _target_: safedist.tasks.segmentation.SegmentationTrainer
   size: ${data.size}
+  class_names: ${dataset:class_names}
   aux_weight: 1.0
   hard_pixels: true
   cudnn_benchmark: true

@@ -93,9 +93,12 @@ def read_rgb(path: Path, least_side: int | None = None) -> Image.Image:
 
     With `least_side`, a JPEG is decoded at a half, a quarter or an eighth of its size if both sides stay that long.
     """
-    image = read_raw(path, least_side)
+    return as_rgb(read_raw(path, least_side), path)
+
+
+def as_rgb(image: Image.Image, name: object = "a picture") -> Image.Image:
     if image.mode == "F":
-        raise SafedistError(f"{path} has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
+        raise SafedistError(f"{name} has floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):
         # Pillow clips 16-bit values at 255 where it should scale them.
         image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))

@@ -112,8 +112,9 @@ def test_the_demo_learns_and_predicts_without_its_data(tmp_path, monkeypatch):
 
     Path("photos").mkdir()
     photos = [shutil.copy(path, "photos") for path in sorted(Path("drawn/query").iterdir())[:3]]
-    predicted = safedist("predict", "run", "photos", "data.root=absent", "--out", "out")
+    refused = safedist("predict", "run", "photos", "data.root=absent", "--out", "out")
+    assert (refused.status, "trainer.match_inputs=true" in refused.stderr) == (1, True)
+    predicted = safedist("predict", "run", "photos", "data.root=absent", "trainer.match_inputs=true", "--out", "out")
     assert predicted.status == 0, predicted.stderr
-    assert "matched with each other" in predicted.stderr
     pairs = {(row["query"], row["match"]) for row in read_table(Path("out/matches.csv"))}
     assert pairs == {(query, match) for query in photos for match in photos if query != match}

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +10,16 @@ from PIL import Image
 from torch import Tensor
 
 from safedist import SafedistError
+from safedist.tasks._answers.writer import Result
 from safedist.tasks._dense.transforms import Size, network_input
-from safedist.tasks._exporting import example_images
-from safedist.tasks._files import input_images, output_stems
-from safedist.tasks._images import read_rgb
-from safedist.tasks._predicting import Map
+from safedist.tasks._exporting import example_images, preprocessing
 from safedist.tasks._training import TaskTrainer
 
 
 class MapTrainer(TaskTrainer):
+    _map_name: str
+    """The key of the map in a prediction."""
+
     def __init__(self, *args: Any, size: Size | None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._size = size
@@ -28,27 +28,33 @@ class MapTrainer(TaskTrainer):
     def _estimate(self, images: Tensor, size: Sequence[int]) -> Tensor:
         """The maps of a batch of 8-bit images, at `size`."""
 
-    @abstractmethod
-    def _save(self, image: Image.Image, estimate: Tensor, out: Path, stem: str) -> None:
-        """Writes the files for one image."""
+    def eval_step(self, batch: list[tuple[Tensor, Tensor]]) -> Any:
+        estimates = self._estimates(batch)
+        for estimate, (_, target) in zip(estimates, batch, strict=True):
+            for metric in self.metrics.values():
+                metric.update(estimate[None], target[None])
+        return estimates
 
-    def eval_step(self, batch: list[tuple[Tensor, Tensor]]) -> None:
-        for (_, size), group in groupby(batch, lambda pair: (pair[0].shape, pair[1].shape)):
-            images, targets = zip(*group, strict=True)
-            for estimate, target in zip(self._estimate(torch.stack(images), size), targets, strict=True):
-                for metric in self.metrics.values():
-                    metric.update(estimate[None], target[None])
+    def _estimates(self, batch: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        return self._each_estimate([(image, target.shape) for image, target in batch])
 
-    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
-        paths = input_images(inputs)
-        stems = output_stems(paths)
+    def _each_estimate(self, images: list[tuple[Tensor, Sequence[int]]]) -> list[Tensor]:
+        """Each image's map at the size that comes with it. Neighbours of one size run as a batch."""
+        estimates: list[Tensor] = []
+        for (_, size), group in groupby(images, lambda pair: (pair[0].shape, pair[1])):
+            estimates += self._estimate(torch.stack([image for image, _ in group]).to(self.device), size).unbind()
+        return estimates
 
-        def write(number: int) -> None:
-            image = read_rgb(paths[number])
-            pixels = network_input(image, self._size).to(self.device)
-            self._save(image, self._estimate(pixels[None], (image.height, image.width))[0].cpu(), out, stems[number])
+    @property
+    def _input_size(self) -> Size | None:
+        return self._size
 
-        each(write, range(len(paths)))
+    def _predict_batch(self, pictures: list[Image.Image]) -> list[Result]:
+        images = [(network_input(picture, self._size), picture.size[::-1]) for picture in pictures]
+        return [{self._map_name: estimate} for estimate in self._each_estimate([*images])]
+
+    def export_metadata(self) -> dict[str, Any]:
+        return {"preprocessing": preprocessing(self.example_input().shape[-2:], "stretch")}
 
     def example_input(self) -> Tensor:
         return example_images(self._size or self._size_of_first_image())

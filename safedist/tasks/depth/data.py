@@ -19,6 +19,7 @@ from safedist.tasks._files import data_root
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.notes import spread
 from safedist.tasks._folders.pairing import Sides, vocabulary
+from safedist.tasks._folders.splits import Overlap
 from safedist.tasks._folders.summarised import Summarised
 from safedist.tasks._images import read_map
 from safedist.tasks._loaders import Workers
@@ -104,6 +105,8 @@ class DepthData(Summarised):
         depth_files: str | None = None,
         depth_scale_float: PositiveFloat = 1.0,
         depth_scale_8bit: PositiveFloat | None = None,
+        check_depth_scale: bool = True,
+        overlap: Overlap = "leave_out",
     ) -> None:
         if eval_min_depth is None:
             eval_min_depth = min_depth
@@ -114,7 +117,9 @@ class DepthData(Summarised):
             )
         inventory, sides = Inventory(data_root(root)), replace(SIDES, patterns=(image_files, depth_files))
         depth_root = inventory.root / Path(depth_root).expanduser() if depth_root else None
-        pairs = find_pairs(inventory, sides, split_rule(train_list, val_list, val_share, split_seed), depth_root)
+        pairs = find_pairs(
+            inventory, sides, split_rule(train_list, val_list, val_share, split_seed, overlap), depth_root
+        )
         if pairs is None:
             raise no_pairs(inventory, sides)
         train, val = pairs.train, pairs.val
@@ -130,7 +135,7 @@ class DepthData(Summarised):
                 "the sensor."
             )
         sampled = [pair.target for pair in spread(train, _SAMPLED) + spread(val, _SAMPLED)]
-        self._scale = check_scale(inventory, sampled, scales, min_depth, max_depth)
+        self._scale = check_scale(inventory, sampled, scales, min_depth, max_depth, check_depth_scale)
         augment = Augmentation(size, train_size, zoom, rotation, flip, colour_jitter, blank=0, transform=transform)
         self.train_loader = train_loader(train, replace(read, train_crop=train_crop), augment, batch_size, workers)
         read = replace(read, min_depth=eval_min_depth, eval_crop=eval_crop)

@@ -4,21 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from PIL import Image
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
+from safedist.tasks._answers.analysis import Sample, named
 from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
 from safedist.tasks._normalisation import normalised, standardised
 from safedist.tasks._precision import at_least_float32
+from safedist.tasks._predicting import Map
 from safedist.tasks.depth.losses import scale_invariant_loss
-from safedist.tasks.depth.pictures import beside_colour_map, depth_map
+from safedist.tasks.depth.predict import DepthWriter
 
 
 class DepthTrainer(MapTrainer):
     """For a model that maps normalised images to metres, of shape (batch, 1, any height, any width)."""
+
+    _map_name = "depth"
 
     def __init__(
         self,
@@ -47,6 +50,21 @@ class DepthTrainer(MapTrainer):
         depth = self._depth(images, size)
         return (depth + self._depth(images.flip(-1), size).flip(-1)) / 2 if self._flip_average else depth
 
-    def _save(self, image: Image.Image, estimate: Tensor, out: Path, stem: str) -> None:
-        depth_map(estimate.numpy(), self._depth_scale).save(out / f"{stem}-depth.png")
-        beside_colour_map(image, estimate.numpy()).save(out / f"{stem}-colour.jpg", quality=90)
+    def _writer(self, out: Path, images: list[Path], each: Map) -> DepthWriter:
+        return DepthWriter(out, self._depth_scale)
+
+    def score_samples(self, batch: list[tuple[Tensor, Tensor]], outputs: list[Tensor] | None) -> list[Sample]:
+        from safedist.tasks.depth import analysis  # Not at the top: `safedist.load` would wait for torchmetrics.
+
+        pairs = zip(outputs or self._estimates(batch), batch, strict=True)
+        return [analysis.score_sample(estimate, truth, self._max_depth) for estimate, (_, truth) in pairs]
+
+    def analyse(self, samples: list[Sample]) -> dict[str, Any]:
+        from safedist.tasks.depth import analysis
+
+        dataset = getattr(self.val_loader, "dataset", None)
+        return analysis.analyse(named(samples, dataset), dataset, self._each_estimate, self._max_depth)
+
+    @property
+    def _max_depth(self) -> float:
+        return next(part.max_depth for part in (*self.metrics.values(), self.model) if hasattr(part, "max_depth"))

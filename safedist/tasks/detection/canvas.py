@@ -13,7 +13,7 @@ from torch import Tensor
 from torchvision.ops import box_area, clip_boxes_to_image
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-_PADDING = 114
+PADDING = 114
 _MIN_VISIBLE_SHARE = 0.25
 
 
@@ -46,7 +46,7 @@ class Placement:
         return replace(self, canvas=tile, offset=(left, top))
 
     def image(self, image: Image.Image) -> Tensor:
-        canvas = Image.new(image.mode, self.canvas[::-1], (_PADDING,) * len(image.getbands()))
+        canvas = Image.new(image.mode, self.canvas[::-1], (PADDING,) * len(image.getbands()))
         canvas.paste(image.resize(self.scaled[::-1], Image.Resampling.BILINEAR), self.offset)
         return pil_to_tensor(canvas.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flipped else canvas)
 

@@ -11,15 +11,15 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from safedist.tasks._files import data_root
 from safedist.tasks._folders.class_tables import AUTO
 from safedist.tasks._folders.inventory import Inventory
-from safedist.tasks._folders.notes import Notes
-from safedist.tasks._folders.splits import SplitRule
+from safedist.tasks._folders.notes import Notes, class_counts
+from safedist.tasks._folders.splits import Overlap, SplitRule
 from safedist.tasks._folders.summarised import Summarised
 from safedist.tasks._images import read_rgb
 from safedist.tasks._loaders import Workers, shuffled_loader, validation_loader
 from safedist.tasks._own_transform import Transform
 from safedist.tasks.detection.layouts import Layout, photographs, read_splits
 from safedist.tasks.detection.predict import draw_labels
-from safedist.tasks.detection.records import Reading, Record, Splits
+from safedist.tasks.detection.records import Reading, Record, Splits, Unlabelled
 from safedist.tasks.detection.samples import (
     Augmentation,
     EpochOrder,
@@ -66,10 +66,15 @@ class DetectionData(Summarised):
         class_file: str | None = AUTO,
         columns: list[str] | None = None,
         image_files: str | None = None,
+        unlabelled: Unlabelled | None = None,
+        overlap: Overlap = "leave_out",
     ) -> None:
-        inventory, rule = Inventory(data_root(root)), SplitRule(train_split, val_split, val_share, split_seed)
+        inventory, rule = (
+            Inventory(data_root(root)),
+            SplitRule(train_split, val_split, val_share, split_seed, overlap=overlap),
+        )
         inventory.keep(photographs(inventory, image_files))
-        splits = read_splits(Reading(inventory, rule, class_file, columns), layout)
+        splits = read_splits(Reading(inventory, rule, class_file, columns, unlabelled=unlabelled), layout)
         augmentation = Augmentation(size, zoom, flip, colour_jitter, mosaic, augment_epochs, transform)
         self._load(splits, inventory.notes, Pictures(), augmentation, batch_size, val_batch_size, workers)
 
@@ -101,6 +106,9 @@ class DetectionData(Summarised):
         train, val = self._splits.train, self._splits.val
         boxes = np.concatenate([record.boxes[~record.crowds] for record in train + val])
         facts = {"classes": self.class_names, "objects": len(boxes), "mean_box": boxes.mean(axis=0).round(1).tolist()}
+        facts["class_counts"] = class_counts(
+            self.class_names, self._samples_by_split(), lambda one: one.labels[~one.crowds]
+        )
         if crowds := sum(int(record.crowds.sum()) for record in train + val):
             facts["crowds"] = crowds
         return self._notes.summary([record.image for record in train], [record.image for record in val], **facts)

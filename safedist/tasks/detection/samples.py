@@ -69,6 +69,7 @@ class ValidationImages(Dataset[dict[str, Any]]):
             "boxes": torch.tensor(boxes),
             "labels": torch.tensor(record.labels),
             "crowds": torch.tensor(record.crowds),
+            "difficult": torch.tensor(record.difficult),
         }
         sample = {"images": placement.image(image), "targets": target, "placements": placement}
         return sample | ({"originals": v2.functional.pil_to_tensor(image)} if self.pictures.keeps_originals else {})

@@ -1,7 +1,7 @@
 """Training, scoring and running a detector."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,15 @@ from PIL import Image
 from torch import Tensor
 
 from safedist import SafedistError
-from safedist.tasks._exporting import example_images
-from safedist.tasks._files import input_images, output_stems
+from safedist.tasks._answers.analysis import Sample, named, samples_of
+from safedist.tasks._answers.writer import Result
+from safedist.tasks._exporting import example_images, preprocessing
 from safedist.tasks._images import read_rgb
 from safedist.tasks._predicting import Map
 from safedist.tasks._training import TaskTrainer
-from safedist.tasks.detection.canvas import Placement
+from safedist.tasks.detection.canvas import PADDING, Placement
 from safedist.tasks.detection.heads import Boxes, TwoStage
-from safedist.tasks.detection.predict import coco_results, draw_boxes, write_results
+from safedist.tasks.detection.predict import DetectionWriter
 
 
 class DetectionTrainer(TaskTrainer):
@@ -40,11 +41,32 @@ class DetectionTrainer(TaskTrainer):
     def compute_loss(self, batch: dict[str, Any]) -> Any:
         return self.model(batch["images"], batch["targets"])
 
-    def eval_step(self, batch: dict[str, Any]) -> None:
-        self.metrics["scores"].update(*self._to_score(self.model(batch["images"]), batch))
+    def eval_step(self, batch: dict[str, Any]) -> Any:
+        outputs = self._outputs(batch)
+        self.metrics["scores"].update(*outputs)
+        return outputs
 
-    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
-        self._write_boxes(input_images(inputs), lambda path, _: self._detect(path), out, each, is_first)
+    def _outputs(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        return self._to_score(self.model(batch["images"]), batch)
+
+    def score_samples(self, batch: dict[str, Any], outputs: tuple[Any, ...] | None) -> list[Sample]:
+        from safedist.tasks.detection import analysis  # Not at the top: `safedist.load` would wait for torchmetrics.
+
+        return list(map(analysis.score_sample, *(outputs or self._outputs(batch))[:2]))
+
+    def analyse(self, samples: list[Sample]) -> dict[str, Any]:
+        from safedist.tasks.detection import analysis
+
+        dataset = getattr(self.val_loader, "dataset", None)
+        return analysis.analyse(named(samples, dataset), dataset, self.class_names, partial(self._backgrounds, dataset))
+
+    def _backgrounds(self, dataset: Any, place: int) -> tuple[Image.Image, Image.Image] | None:
+        records = samples_of(dataset)
+        return (picture := read_rgb(records[place].image), picture) if records else None
+
+    def export_metadata(self) -> dict[str, Any]:
+        how = preprocessing(self.size, "fit", placement="top left", padding=PADDING / 255)
+        return {"class_names": self.class_names, "category_ids": self.category_ids, "preprocessing": how}
 
     def example_input(self) -> Tensor:
         return example_images(self.size)
@@ -57,34 +79,25 @@ class DetectionTrainer(TaskTrainer):
         """Faster R-CNN sorts its proposals by scores that may differ only by rounding."""
         return ("boxes", "scores") if isinstance(getattr(self.model, "detector", None), TwoStage) else ()
 
-    def _write_boxes(
-        self,
-        images: list[Path],
-        detect: Callable[[Path, str], tuple[Image.Image, Boxes]],
-        out: Path,
-        each: Map,
-        is_first: bool,
-    ) -> None:
-        """Writes `STEM-boxes.jpg` for each image, and the results of all. `detect` gets a path and its stem."""
-        stems = output_stems(images)
+    @property
+    def _input_size(self) -> tuple[int, int]:
+        return self.size
 
-        def write(number: int) -> list[dict[str, Any]]:
-            path, stem = images[number], stems[number]
-            picture, found = detect(path, stem)
-            draw_boxes(picture, found, self.class_names, self.draw_threshold).save(
-                out / f"{stem}-boxes.jpg", quality=92
-            )
-            return coco_results(path, stem, found, self.class_names, self.category_ids)
+    def _predict_batch(self, pictures: list[Any]) -> list[Result]:
+        images, placements = self._on_canvases(pictures)
+        return list(map(self._restored, placements, self.model(images)))
 
-        by_image = each(write, range(len(images)))
-        if is_first:
-            write_results([result for results in by_image for result in results], out)
+    def _on_canvases(self, pictures: list[Image.Image]) -> tuple[Tensor, list[Placement]]:
+        placements = [Placement.fitted(picture, self.size) for picture in pictures]
+        return torch.stack(list(map(Placement.image, placements, pictures))).to(self.device), placements
 
-    def _detect(self, path: Path) -> tuple[Image.Image, Boxes]:
-        image = read_rgb(path)
-        placement = Placement.fitted(image, self.size)
-        (found,) = self.model(placement.image(image)[None].to(self.device))
-        return image, placement.restore(found)
+    @staticmethod
+    def _restored(placement: Placement, found: Boxes) -> Result:
+        restored = placement.restore(found)
+        return restored | {"boxes": restored["boxes"].to(found["boxes"].dtype)}
+
+    def _writer(self, out: Path, images: list[Path], each: Map) -> DetectionWriter:
+        return DetectionWriter(out, self.class_names, self.category_ids, self.draw_threshold)
 
     def _to_score(self, detections: list[Boxes], batch: dict[str, Any]) -> tuple[list[Boxes], list[Boxes]]:
         """Detections in the original images' pixels, and targets with the model's numbers for their classes."""

@@ -13,14 +13,14 @@ from safedist.tasks._folders.class_tables import AUTO
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.names import shared_start
 from safedist.tasks._folders.pairing import Sides, describe_pairing
-from safedist.tasks._folders.splits import SplitRule
-from safedist.tasks._images import has_deep_pixels, read_rgb, side_by_side
+from safedist.tasks._folders.splits import Overlap, SplitRule
+from safedist.tasks._images import read_rgb, side_by_side
 from safedist.tasks._loaders import Workers
 from safedist.tasks._own_transform import Transform
 from safedist.tasks.detection.data import DetectionData, Share, Side
 from safedist.tasks.detection.layouts import Layout, read_splits, require_labels
 from safedist.tasks.detection.predict import draw_labels
-from safedist.tasks.detection.records import Reading, Record, Splits
+from safedist.tasks.detection.records import Reading, Record, Splits, Unlabelled
 from safedist.tasks.detection.samples import Augmentation, Pictures
 from safedist.tasks.fusion.pairs import CAMERAS, check_aligned, pair_cameras, read_infrared, with_infrared
 
@@ -64,17 +64,19 @@ class FusionData(DetectionData):
         columns: list[str] | None = None,
         image_files: str | None = None,
         infrared_files: str | None = None,
+        unlabelled: Unlabelled | None = None,
+        overlap: Overlap = "leave_out",
     ) -> None:
         inventory, sides = (
             Inventory(data_root(root).absolute()),
             replace(CAMERAS, patterns=(image_files, infrared_files)),
         )
-        rule = SplitRule(train_split, val_split, val_share, split_seed)
-        splits = self._read(Reading(inventory, rule, class_file, columns), layout, sides)
+        rule = SplitRule(train_split, val_split, val_share, split_seed, overlap=overlap)
+        splits = self._read(Reading(inventory, rule, class_file, columns, unlabelled=unlabelled), layout, sides)
         augmentation = Augmentation(size, zoom, flip, colour_jitter, mosaic, augment_epochs, transform)
         self._load(splits, inventory.notes, _Pairs(self._infrared), augmentation, batch_size, val_batch_size, workers)
 
-    def _read(self, reading: Reading, layout: str, sides: Sides) -> Splits:
+    def _read(self, reading: Reading, layout: Layout, sides: Sides) -> Splits:
         inventory = reading.inventory
         require_labels(reading, layout)
         pairing = pair_cameras(inventory, sides, f"data.root {inventory.root}")
@@ -92,8 +94,6 @@ class FusionData(DetectionData):
         splits = read_splits(reading, layout)
         check_aligned({record.image: pairs[record.image] for record in splits.train + splits.val})
         inventory.notes.layout = f"{describe_pairing(inventory, pairing, sides)}; {inventory.notes.layout}"
-        if has_deep_pixels(pairs[splits.train[0].image]):
-            inventory.notes.changed.append("16-bit infrared images with a narrow range are now stretched to 0-255")
         return splits
 
     def data_summary(self, full: bool) -> dict[str, Any]:

@@ -1,17 +1,18 @@
 """Training fusion and detection together, with their gradients balanced."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL import Image
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
+from safedist.tasks._answers.analysis import Sample
+from safedist.tasks._answers.writer import Result
 from safedist.tasks._exporting import example_images
 from safedist.tasks._files import input_images
-from safedist.tasks._images import read_rgb
 from safedist.tasks._predicting import Map
 from safedist.tasks.detection.canvas import Placement
 from safedist.tasks.detection.heads import Boxes
@@ -20,6 +21,7 @@ from safedist.tasks.fusion.balance import aligned_sum
 from safedist.tasks.fusion.losses import fusion_losses
 from safedist.tasks.fusion.model import brightness
 from safedist.tasks.fusion.pairs import find_pairs, with_infrared
+from safedist.tasks.fusion.predict import FusionWriter, Pair, open_pair, pair_videos
 
 
 class FusionTrainer(DetectionTrainer):
@@ -52,32 +54,50 @@ class FusionTrainer(DetectionTrainer):
             self.log("task_cosine", cosine)
         return update
 
-    def eval_step(self, batch: dict[str, Any]) -> None:
+    def _outputs(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         fused, detections = self._fuse(batch["images"], batch["originals"], batch["placements"])
         sources = [brightness(original, fused[0].dtype) for original in batch["originals"]]
-        self.metrics["scores"].update(*self._to_score(detections, batch), fused, sources)
+        return *self._to_score(detections, batch), fused, sources
 
-    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
-        pairs = find_pairs(input_images(inputs), ", ".join(map(str, inputs[:3])))
+    def score_samples(self, batch: dict[str, Any], outputs: tuple[Any, ...] | None) -> list[Sample]:
+        from safedist.tasks.fusion.metrics import QUALITIES, qualities_of
 
-        def detect(path: Path, stem: str) -> tuple[Image.Image, Boxes]:
-            return self._save_fused(path, pairs[path], out / f"{stem}-fused.png")
+        outputs = outputs or self._outputs(batch)
+        pairs = zip(super().score_samples(batch, outputs), qualities_of(*outputs[2:]).tolist(), strict=True)
+        return [sample | dict(zip(QUALITIES, own, strict=True)) for sample, own in pairs]
 
-        self._write_boxes(list(pairs), detect, out, each, is_first)
+    def _backgrounds(self, dataset: Any, place: int) -> tuple[Image.Image, Image.Image]:
+        """The truth is shown on the visible picture, and the detections on the infrared."""
+        visible, infrared = dataset[place]["originals"].split([3, 1])
+        return to_pil_image(visible), to_pil_image(infrared).convert("RGB")
+
+    def export_metadata(self) -> dict[str, Any]:
+        metadata = super().export_metadata()
+        metadata["preprocessing"]["channels"].append("infrared")
+        return metadata
 
     def example_input(self) -> Tensor:
         return example_images(self.size, channels=4)
 
-    def _save_fused(self, path: Path, infrared: Path, file: Path) -> tuple[Image.Image, Boxes]:
-        visible = read_rgb(path)
-        pair, placement = with_infrared(visible, infrared), Placement.fitted(visible, self.size)
-        images, original = placement.image(pair)[None].to(self.device), pil_to_tensor(pair).to(self.device)
-        (fused,), (found,) = self._fuse(images, [original], [placement])
-        # Infrared has no colour, so the visible image's goes with the fused luminance.
-        luminance = to_pil_image((255 * fused).round().to("cpu", torch.uint8))
-        picture = Image.merge("YCbCr", [luminance, *visible.convert("YCbCr").split()[1:]]).convert("RGB")
-        picture.save(file)
-        return picture, placement.restore(found)
+    def _open(self, item: Any) -> Pair:
+        return open_pair(item)
+
+    def _find_images(self, inputs: list[Path]) -> dict[Path, Any]:
+        pairs = find_pairs(input_images(inputs), ", ".join(map(str, inputs[:3])))
+        return {visible: (visible, infrared) for visible, infrared in pairs.items()}
+
+    def _find_videos(self, inputs: list[Path]) -> dict[Path, Iterator[Any]]:
+        return pair_videos(inputs)
+
+    def _predict_batch(self, pictures: list[Any]) -> list[Result]:
+        pairs = [with_infrared(*pair) for pair in pictures]
+        images, placements = self._on_canvases(pairs)
+        fused, detections = self._fuse(images, [pil_to_tensor(pair).to(self.device) for pair in pairs], placements)
+        found = map(self._restored, placements, detections)
+        return [boxes | {"fused": luminance} for boxes, luminance in zip(found, fused, strict=True)]
+
+    def _writer(self, out: Path, images: list[Path], each: Map) -> FusionWriter:
+        return FusionWriter(out, self.class_names, self.category_ids, self.draw_threshold)
 
     def _fuse(
         self, images: Tensor, originals: list[Tensor], placements: list[Placement]

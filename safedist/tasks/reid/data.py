@@ -16,10 +16,12 @@ from safedist import SafedistError
 from safedist.tasks._files import data_root
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.notes import spread
-from safedist.tasks._folders.summarised import Summarised
+from safedist.tasks._folders.splits import Overlap
+from safedist.tasks._folders.summarised import Parts, Summarised
 from safedist.tasks._images import IMAGENET_MEAN, read_rgb
 from safedist.tasks._loaders import Workers, training_loader, validation_loader
 from safedist.tasks._own_transform import Transform, own_transform
+from safedist.tasks.reid.identities import IdentityFrom
 from safedist.tasks.reid.layouts import Shot, Splits, by_identity, read_splits
 from safedist.tasks.reid.pictures import draw_row
 from safedist.tasks.reid.sampler import IdentityBatches
@@ -99,6 +101,8 @@ class ReidData(Summarised):
         gallery_split: str | None = None,
         name_pattern: str | None = None,
         transform: Transform | None = None,
+        identity_from: IdentityFrom = None,
+        overlap: Overlap = "leave_out",
     ) -> None:
         if images_per_identity < 2 or batch_size % images_per_identity or batch_size < 2 * images_per_identity:
             raise SafedistError(
@@ -107,7 +111,8 @@ class ReidData(Summarised):
                 "and data.batch_size a multiple of it, at least twice as large."
             )
         inventory = Inventory(data_root(root))
-        splits = read_splits(inventory, val_share, split_seed, (train_split, query_split, gallery_split), name_pattern)
+        names = train_split, query_split, gallery_split
+        splits = read_splits(inventory, val_share, split_seed, names, name_pattern, identity_from, overlap)
         _check_usable(splits, inventory.root)
         self._splits, self._notes = splits, inventory.notes
 
@@ -135,6 +140,14 @@ class ReidData(Summarised):
     def data_summary(self, full: bool) -> dict[str, Any]:
         train, query, gallery = ([shot.path for shot in part] for part in self._splits)
         return self._notes.summary(train, query + gallery, identities=self.num_identities, queries=len(query))
+
+    def _parts(self) -> Parts:
+        return self._splits._asdict()
+
+    def _validate_on(self, parts: Parts) -> None:
+        self._splits = self._splits._replace(query=parts["query"], gallery=parts["gallery"])
+        val_set: Any = self.val_loader.dataset
+        val_set.shots, val_set.num_queries = parts["query"] + parts["gallery"], len(parts["query"])
 
     def _samples_by_split(self) -> dict[str, list[Any]]:
         return {"train": by_identity(self._splits.train), "val": by_identity(self._splits.query + self._splits.gallery)}

@@ -10,27 +10,24 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from safedist import SafedistError
-from safedist.tasks._exporting import example_images
-from safedist.tasks._files import input_images
-from safedist.tasks._images import read_rgb
+from safedist.tasks._answers.analysis import Sample, named
+from safedist.tasks._answers.writer import Result
+from safedist.tasks._exporting import example_images, preprocessing
 from safedist.tasks._normalisation import normalised, standardised
 from safedist.tasks._precision import at_least_float32
 from safedist.tasks._predicting import Map
 from safedist.tasks._training import TaskTrainer
-from safedist.tasks._warnings import warn
-from safedist.tasks.reid.data import Share, Shots, image_transform
+from safedist.tasks.reid.data import Share, image_transform
 from safedist.tasks.reid.losses import batch_hard_triplet
-from safedist.tasks.reid.predict import gallery_of, write_matches
-
-_PREDICT_BATCH_SIZE = 64
+from safedist.tasks.reid.predict import Gallery, MatchWriter, gallery_of
 
 
 class ReidTrainer(TaskTrainer):
     """Trains a `ReidModel`.
 
     `size` is the height and width that `predict` scales images to. `triplet_margin=None` is the soft margin. The
-    backbone and its batch-norm statistics stay as they are for the first `freeze_steps` steps.
+    backbone and its batch-norm statistics stay as they are for the first `freeze_steps` steps. With `match_inputs`,
+    `predict` matches its inputs with each other, and not with the gallery.
     """
 
     model: Any
@@ -43,10 +40,11 @@ class ReidTrainer(TaskTrainer):
         triplet_margin: float | None = 0.3,
         triplet_features: Literal["pooled", "embedding"] = "pooled",
         freeze_steps: NonNegativeInt = 0,
+        match_inputs: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.size = size
+        self.size, self.match_inputs = size, match_inputs
         self.label_smoothing = label_smoothing
         self.triplet_margin = triplet_margin
         self.triplet_features = triplet_features
@@ -68,16 +66,24 @@ class ReidTrainer(TaskTrainer):
             "triplet": batch_hard_triplet(getattr(features, self.triplet_features), identities, self.triplet_margin),
         }
 
-    def eval_step(self, batch: dict[str, Tensor]) -> None:
-        embedding = self.model(normalised(self.model, batch["image"])).embedding
+    def eval_step(self, batch: dict[str, Tensor]) -> Any:
+        embedding = self._embed(batch["image"])
         self.metrics["scores"].update(embedding, batch["identity"], batch["camera"], batch["is_query"])
+        return embedding
 
-    def _write_predictions(self, inputs: list[Path], out: Path, each: Map, is_first: bool) -> None:
-        paths, val_set = input_images(inputs), self._val_set()
-        embeddings = self._embed(paths, each)
-        gallery_embeddings = self._embed(gallery_of(val_set), each) if val_set else embeddings
-        if is_first:
-            write_matches(paths, val_set, embeddings, gallery_embeddings, self.size, out)
+    def score_samples(self, batch: dict[str, Tensor], outputs: Tensor | None) -> list[Sample]:
+        from safedist.tasks.reid import analysis  # Not at the top: `safedist.load` would wait for torchmetrics.
+
+        return analysis.score_samples(self._embed(batch["image"]) if outputs is None else outputs, batch)
+
+    def analyse(self, samples: list[Sample]) -> dict[str, Any]:
+        from safedist.tasks.reid import analysis
+
+        dataset = getattr(self.val_loader, "dataset", None)
+        return analysis.analyse(named(samples, dataset), dataset, self.size)
+
+    def export_metadata(self) -> dict[str, Any]:
+        return {"preprocessing": preprocessing(self.size, "stretch", "bicubic")}
 
     def example_input(self) -> Tensor:
         return example_images(self.size)
@@ -85,24 +91,21 @@ class ReidTrainer(TaskTrainer):
     def export_step(self, images: Tensor) -> dict[str, Tensor]:
         return {"embeddings": F.normalize(self.model(standardised(self.model, images)).embedding)}
 
-    def _embed(self, paths: list[Path], each: Map) -> Tensor:
-        transform = image_transform(self.size)
+    def _embed(self, images: Tensor) -> Tensor:
+        return self.model(normalised(self.model, images)).embedding
 
-        def embed(start: int) -> Tensor:
-            images = [transform(read_rgb(path)) for path in paths[start : start + _PREDICT_BATCH_SIZE]]
-            return self.model(normalised(self.model, torch.stack(images).to(self.device))).embedding
+    @property
+    def _input_size(self) -> tuple[int, int]:
+        return self.size
 
-        # Ranks take whole batches, since an image's rounding depends on the size of its batch.
-        embeddings = torch.cat(each(embed, range(0, len(paths), _PREDICT_BATCH_SIZE)))
-        return F.normalize(at_least_float32(embeddings.to(self.device)))
+    def _predict_batch(self, pictures: list[Any]) -> list[Result]:
+        images = torch.stack(list(map(image_transform(self.size), pictures))).to(self.device)
+        return [{"embedding": row} for row in F.normalize(at_least_float32(self._embed(images)))]
 
-    def _val_set(self) -> Shots | None:
-        try:
-            dataset = getattr(self.val_loader, "dataset", None)
-        except SafedistError as error:
-            warn(f"the inputs are matched with each other, since the run's gallery cannot be read: {error}")
-            return None
-        return dataset if isinstance(dataset, Shots) else None
+    def _writer(self, out: Path, images: list[Path], each: Map) -> MatchWriter:
+        gallery = Gallery(images, {}) if self.match_inputs else gallery_of(self.val_loader)
+        embeddings = each(lambda paths: [one["embedding"].numpy() for one in self.predict_step(paths)], gallery.paths)
+        return MatchWriter(out, gallery, embeddings, self.size)
 
 
 def _erased(images: Tensor, boxes: Tensor) -> Tensor:

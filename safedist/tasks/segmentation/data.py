@@ -15,13 +15,15 @@ from safedist.tasks._dense.transforms import Augmentation, Size
 from safedist.tasks._files import data_root
 from safedist.tasks._folders.class_tables import AUTO
 from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.notes import class_counts
 from safedist.tasks._folders.pairing import Sides, vocabulary
+from safedist.tasks._folders.splits import Overlap
 from safedist.tasks._folders.summarised import Summarised
 from safedist.tasks._images import side_by_side
 from safedist.tasks._loaders import Workers
 from safedist.tasks._own_transform import Transform
-from safedist.tasks.detection.layouts import photographs
-from safedist.tasks.detection.records import Reading
+from safedist.tasks.detection.layouts import Layout, photographs
+from safedist.tasks.detection.records import Reading, Unlabelled
 from safedist.tasks.segmentation import cityscapes
 from safedist.tasks.segmentation.classes import find_classes
 from safedist.tasks.segmentation.labels import IGNORED, LabelReader
@@ -74,9 +76,12 @@ class SegmentationData(Summarised):
         image_files: str | None = None,
         mask_files: str | None = None,
         class_file: str | None = AUTO,
+        layout: Layout = "auto",
+        unlabelled: Unlabelled | None = None,
+        overlap: Overlap = "leave_out",
     ) -> None:
         inventory, sides = Inventory(data_root(root)), replace(SIDES, patterns=(image_files, mask_files))
-        rule, notes = split_rule(train_list, val_list, val_share, split_seed), inventory.notes
+        rule, notes = split_rule(train_list, val_list, val_share, split_seed, overlap), inventory.notes
         train: list[Any]
         val: list[Any]
         read: LabelReader | Painter
@@ -88,7 +93,8 @@ class SegmentationData(Summarised):
             notes.layout += f"; the masks hold {kind}"
         else:
             inventory.keep(photographs(inventory, image_files))
-            if (outlined := read_outlines(Reading(inventory, rule, class_file, outlines=True))) is None:
+            reading = Reading(inventory, rule, class_file, outlines=True, unlabelled=unlabelled)
+            if (outlined := read_outlines(reading, layout)) is None:
                 raise no_pairs(inventory, sides, ", or polygons from COCO, CVAT, LabelMe or YOLO")
             train, val, self.class_names, read = outlined
             if num_classes not in (None, len(self.class_names)):
@@ -112,9 +118,14 @@ class SegmentationData(Summarised):
         facts: dict[str, Any] = {"classes": self.class_names}
         if full:
             pixels = np.zeros(self.num_classes, np.int64)
-            for sample in train + val:
+
+            def classes_in(sample: Any) -> np.ndarray:
                 labels = self._read.labels(sample)
-                pixels += np.bincount(labels[labels != IGNORED], minlength=self.num_classes)
+                own = np.bincount(labels[labels != IGNORED], minlength=self.num_classes)
+                pixels[:] += own
+                return own.nonzero()[0]
+
+            facts["class_counts"] = class_counts(self.class_names, self._samples, classes_in)
             facts["pixel_shares"] = (pixels / max(pixels.sum(), 1)).round(6).tolist()
         return self._notes.summary([one.image for one in train], [one.image for one in val], **facts)
 

@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from safedist import Mean
+from safedist.tasks._answers.analysis import Sample, named
 from safedist.tasks._dense.layers import resize
 from safedist.tasks._dense.trainer import MapTrainer
 from safedist.tasks._dense.transforms import Size
 from safedist.tasks._normalisation import normalised, standardised
 from safedist.tasks._precision import at_least_float32
+from safedist.tasks._predicting import Map
 from safedist.tasks.segmentation.labels import IGNORED
 from safedist.tasks.segmentation.losses import hard_pixel_weights, pixel_losses
-from safedist.tasks.segmentation.pictures import label_map, overlay
+from safedist.tasks.segmentation.predict import SegmentationWriter
 
 _LOGITS_AT_ONCE = 2**26
 
@@ -25,15 +26,19 @@ _LOGITS_AT_ONCE = 2**26
 class SegmentationTrainer(MapTrainer):
     """For a model that maps normalised images to a dict of logits: `out` is the main head's, the rest auxiliary."""
 
+    _map_name = "classes"
+
     def __init__(
         self,
         *args: Any,
         size: Size | None = None,
         aux_weight: NonNegativeFloat = 1.0,
         hard_pixels: bool = True,
+        class_names: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, size=size, **kwargs)
+        self.class_names = None if class_names is None else list(class_names)
         self._aux_weight, self._hard_pixels = aux_weight, hard_pixels
 
     def compute_loss(self, batch: Sequence[Tensor]) -> dict[str, Mean]:
@@ -60,6 +65,21 @@ class SegmentationTrainer(MapTrainer):
             classes, best = torch.where(values > best, indices + first, classes), torch.maximum(values, best)
         return classes
 
-    def _save(self, image: Image.Image, estimate: Tensor, out: Path, stem: str) -> None:
-        label_map(estimate.numpy()).save(out / f"{stem}-labels.png")
-        overlay(image, estimate.numpy()).save(out / f"{stem}-overlay.jpg", quality=90)
+    def _writer(self, out: Path, images: list[Path], each: Map) -> SegmentationWriter:
+        return SegmentationWriter(out)
+
+    def score_samples(self, batch: list[tuple[Tensor, Tensor]], outputs: list[Tensor] | None) -> list[Sample]:
+        from safedist.tasks.segmentation import analysis  # Not at the top: `safedist.load` would wait for torchmetrics.
+
+        pairs = zip(outputs or self._estimates(batch), batch, strict=True)
+        return [analysis.score_sample(estimate, labels, self._scored_names) for estimate, (_, labels) in pairs]
+
+    def analyse(self, samples: list[Sample]) -> dict[str, Any]:
+        from safedist.tasks.segmentation import analysis
+
+        dataset = getattr(self.val_loader, "dataset", None)
+        return analysis.analyse(named(samples, dataset), dataset, self._each_estimate, self._scored_names)
+
+    @property
+    def _scored_names(self) -> Any:
+        return next(part.class_names for part in (*self.metrics.values(), self) if hasattr(part, "class_names"))
