@@ -3,14 +3,12 @@
 import hashlib
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-
-from safedist._runtime.activity import now
 
 CPU = torch.device("cpu")
 RandomState = dict[str, Any]
@@ -91,12 +89,13 @@ class RunStreams:
     _last_seeded: tuple[object, int] = None, 0
     """Whose streams safedist last put in place, and their seed."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self._seed, self._device, self._mark = seed, device, object()
+    def __init__(self, seed: int, device: torch.device, rank: int, step: Callable[[], int]) -> None:
+        self._seed, self._device, self._rank, self._step = seed, device, rank, step
+        self._mark = object()
 
     def start(self) -> None:
         self._programs = stream_marks()
-        seed_streams(derive_seed(self._seed, "rank", now.rank), self._device)
+        seed_streams(derive_seed(self._seed, "rank", self._rank), self._device)
         self._own = capture_streams(self._device)
         RunStreams._last_seeded = self._mark, torch.initial_seed()
 
@@ -112,7 +111,7 @@ class RunStreams:
             self._own = capture_streams(self._device)
             # Left as they are, the streams would give every later model of the program the same weights.
             # Each follows only its own past: a program that seeds torch alone must repeat itself.
-            seeds = {name: derive_seed(self._programs[name], mark, now.rank) for name, mark in programs.items()}
+            seeds = {name: derive_seed(self._programs[name], mark, self._rank) for name, mark in programs.items()}
             seed_streams(seeds["torch"], self._device)
             np.random.seed(seeds["numpy"])
             random.seed(seeds["random"])
@@ -126,4 +125,4 @@ class RunStreams:
         if state:
             restore_streams(state, self._device)
         else:
-            seed_streams(derive_seed(self._seed, "rank", now.rank, now.step), self._device)
+            seed_streams(derive_seed(self._seed, "rank", self._rank, self._step()), self._device)

@@ -9,7 +9,7 @@ from safedist._data.cutting import cut_out, piece_rows
 from safedist._data.parts import Part
 from safedist._parallel.forward_pass import current_pass, new_pass
 from safedist._runtime import world
-from safedist._runtime.activity import now, phase
+from safedist._runtime.activity import phase
 from safedist._runtime.communication import AbandonedError, gather_numbers, giving_up_together
 from safedist._runtime.failures import PeerLostError, is_out_of_memory
 from safedist._runtime.memory import advice_on_sharding
@@ -125,7 +125,7 @@ def fitting_in_memory(window: Window) -> Iterator[Attempt]:
     facts = gather_numbers("running out of memory", is_out, bool(problem), own, is_heavy)
     are_out, have_failed, sizes, are_heavy = zip(*facts, strict=True)
     if any(have_failed) or not any(are_out):
-        raise problem or PeerLostError(f"another rank failed {now.describe()}, or took other collectives.")
+        raise problem or PeerLostError(f"another rank failed at step {window.step}, or took other collectives.")
     ranks = [rank for rank, is_out in enumerate(are_out) if is_out]
     who, smallest = name_ranks(ranks) if world.size() > 1 else "the process", min(sizes[rank] for rank in ranks)
     if smallest <= 1:

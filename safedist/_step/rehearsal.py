@@ -102,8 +102,10 @@ class Traces:
         written = [tensor for tensor in written if storage_number(tensor) not in buffers]
         if written or changed or stateful:
             inputs, batch = set(map(storage_number, self._inputs)), set(map(id, self._batches))
-            written = [tensor for tensor in written if storage_number(tensor) not in inputs]
-            self.side_effects = SideEffects([own for own in changed if id(own) not in batch], written, stateful)
+            other_writes = [tensor for tensor in written if storage_number(tensor) not in inputs]
+            other_changes = [value for value in changed if id(value) not in batch]
+            changes_batch = len(other_writes) + len(other_changes) < len(written) + len(changed)
+            self.side_effects = SideEffects(other_changes, other_writes, stateful, changes_batch)
 
     @contextmanager
     def under(self, mode: OperatorMode) -> Iterator[None]:

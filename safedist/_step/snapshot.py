@@ -18,12 +18,13 @@ LONGEST_CONTAINER = 100_000
 
 
 class SideEffects(NamedTuple):
-    """What rehearsals have seen a loss change, beside its batch, the model's buffers and the random streams."""
+    """What rehearsals have seen a loss change, beside the model's buffers and the random streams."""
 
     changed: list[Any]
     """Containers, arrays, generators, variables, and tensors that it points to other memory."""
     written: list[Tensor]
     stateful: list[Stateful]
+    changes_batch: bool
 
 
 def contents_of(batches: list[Any]) -> list[Any]:
@@ -76,7 +77,7 @@ class Snapshot:
 
 class _SavedEffects:
     def __init__(self, effects: SideEffects, window: Window) -> None:
-        batches = contents_of(window.batches)
+        batches = contents_of(window.batches) if effects.changes_batch else []
         # A container that the loss has replaced may be the next one that it changes.
         changed = reachable(effects.changed, lambda _: False, but=loaders_of(window.program))
         self.state = SavedState([*batches, *changed], LONGEST_CONTAINER, effects.stateful)
