@@ -1,4 +1,4 @@
-"""The memory and the time of a step in pieces, and of one that recomputes, on one process."""
+"""The memory and the time of a step in micro-batches, and of one that recomputes, on one process."""
 
 import argparse
 import ctypes
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from safedist import SafeTrainer, TrainerConfig, all_gather
 from safedist._runtime.tuning import keep_freed_memory
 
-BATCH, PIECES = 256, 16
+BATCH, MICRO_BATCHES = 256, 16
 _M_MMAP_THRESHOLD = -3
 
 
@@ -69,8 +69,8 @@ def accumulating_by_hand(turn: Turn) -> None:
     while True:
         for inputs, labels in loader:
             optimizer.zero_grad()
-            for own_inputs, own_labels in zip(inputs.chunk(PIECES), labels.chunk(PIECES), strict=True):
-                (F.cross_entropy(model(own_inputs), own_labels) / PIECES).backward()
+            for own_inputs, own_labels in zip(inputs.chunk(MICRO_BATCHES), labels.chunk(MICRO_BATCHES), strict=True):
+                (F.cross_entropy(model(own_inputs), own_labels) / MICRO_BATCHES).backward()
             optimizer.step()
             turn()
 
@@ -97,15 +97,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=15)
     steps = parser.parse_args().steps
-    in_pieces, recomputed = {"micro_batch_size": BATCH // PIECES}, {"recompute": "Bottleneck"}
-    for name, settings in (("plain", in_pieces), ("contrastive", in_pieces), ("resnet50", recomputed)):
+    micro_batched, recomputed = {"micro_batch_size": BATCH // MICRO_BATCHES}, {"recompute": "Bottleneck"}
+    for name, settings in (("plain", micro_batched), ("contrastive", micro_batched), ("resnet50", recomputed)):
         whole, less = (report_of(partial(peaks, name, **own), 1) for own in ({}, settings))
         print(f"{name}, {settings}: {less[1]:.0f} MB of {whole[1]:.0f} MB = {less[1] / whole[1]:.3f}", end="; ")
         print(f"with the checks of the first step, {less[0]:.0f} MB of {whole[0]:.0f} MB", flush=True)
     jobs = {
         "by hand": accumulating_by_hand,
-        "plain": partial(timed, "plain", **in_pieces),
-        "contrastive": partial(timed, "contrastive", **in_pieces),
+        "plain": partial(timed, "plain", **micro_batched),
+        "contrastive": partial(timed, "contrastive", **micro_batched),
         "resnet50": partial(timed, "resnet50"),
         "recomputed": partial(timed, "resnet50", **recomputed),
     }

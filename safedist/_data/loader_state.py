@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from safedist._data.reloading import copy_of
 from safedist._data.settings import EMPTY, Entry, entries_of
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import SavedState
 from safedist._runtime.randomness import set_state, state_of, streams_preserved
 from safedist._runtime.reach import generators_among, reachable
+from safedist._runtime.saved_state import SavedState
 from safedist._wording import listing
 from safedist.errors import SafedistError
 

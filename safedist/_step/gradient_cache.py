@@ -1,7 +1,8 @@
-"""Gradient caching (Gao et al. 2021): `all_gather` and `all_sum` over pieces that run one after another.
+"""Gradient caching (Gao et al. 2021): `all_gather` and `all_sum` over micro-batches that run one after another.
 
-The pieces of all ranks count as ranks. Trial passes find what each hands to each collective, and then the gradient of
-each term at each collective's result. The real pass gets those results, and carries those gradients into the model.
+The micro-batches of all ranks count as ranks. Trial passes find what each hands to each collective, and then the
+gradient of each term at each collective's result. The real pass gets those results, and carries those gradients into
+the model.
 """
 
 from collections import defaultdict
@@ -24,8 +25,8 @@ from safedist._runtime.failures import PeerLostError, is_out_of_memory
 from safedist._step.terms import TermKey, Terms
 from safedist.errors import SafedistError
 
-Trial = Callable[[int, "Alone"], AbstractContextManager[Terms]]
-"""Runs the loss on a piece, from the state that the real pass will find."""
+TrialPass = Callable[[int, "EmptyCache"], AbstractContextManager[Terms]]
+"""Runs the loss on a micro-batch, from the state that the real pass will find."""
 
 
 @dataclass
@@ -35,21 +36,21 @@ class _Call:
     is_gather: bool
     result: Tensor
     inputs: list[Tensor]
-    """Of this rank's pieces."""
+    """Of this rank's micro-batches."""
     starts: list[int]
     gradients: dict[TermKey, Tensor] = field(default_factory=dict)
 
 
 class _StaleError(BaseException):
-    """The piece has reached a collective whose result is not known yet."""
+    """The micro-batch has reached a collective whose result is not known yet."""
 
 
-class Alone:
-    """Answers as one process would. It stands in for a relay until the loss turns out to need one."""
+class EmptyCache:
+    """Answers as one process would. It stands in for a filled cache until the loss turns out to need one."""
 
     def __init__(self, place: tuple[int, int] | None = None) -> None:
         self.place = place
-        """The piece's number and that of all pieces, which the loss gets as its rank and world size."""
+        """The micro-batch's number and that of all micro-batches, which the loss gets as its rank and world size."""
         self.seen: list[tuple[bool, Tensor]] = []
 
     def exchange(self, x: Tensor, gather: bool) -> Tensor:
@@ -60,8 +61,8 @@ class Alone:
     def carry(self, terms: Terms) -> None:
         pass
 
-    def for_placeholder(self) -> "Alone":
-        return Alone()
+    def for_placeholder(self) -> "EmptyCache":
+        return EmptyCache()
 
     @contextmanager
     def excusing_errors(self) -> Iterator[None]:
@@ -73,8 +74,11 @@ class Alone:
                 raise
 
 
-class _Answers(Alone):
-    """For one piece, in one pass."""
+Alone = EmptyCache
+
+
+class _FilledCache(EmptyCache):
+    """Answers the collectives of one micro-batch in one pass."""
 
     def __init__(self, calls: list[_Call], index: int | None, place: tuple[int, int] | None, is_real: bool) -> None:
         """A placeholder has no `index`. It only gets the results, for what the loss does with them to buffers."""
@@ -101,8 +105,8 @@ class _Answers(Alone):
         self.results.append(result.requires_grad_(not self._is_real and result.is_floating_point()))
         return result.clone()
 
-    def for_placeholder(self) -> Alone:
-        return _Answers(self._calls, None, self.place, self._is_real)
+    def for_placeholder(self) -> EmptyCache:
+        return _FilledCache(self._calls, None, self.place, self._is_real)
 
     def _is_expected(self, call: _Call, x: Tensor, gather: bool) -> bool:
         if self._index is None:
@@ -117,7 +121,7 @@ class _Answers(Alone):
         return not ((x.detach() - expected).abs() > noise).any()
 
     def carried(self, key: TermKey) -> Tensor | None:
-        """A value whose gradient is that of the term, over all pieces, through this piece's inputs."""
+        """A value whose gradient is that of the term, over all micro-batches, through this micro-batch's inputs."""
         products = []
         for call, x in zip(self._calls, self.inputs, strict=False):
             if key in call.gradients and x.requires_grad and self._index is not None:
@@ -134,21 +138,21 @@ class _Answers(Alone):
             self.inputs.clear()
 
 
-def relays_for(
-    sizes: list[int], total: int, trial: Trial, scale: float, with_gradients: bool, device: torch.device
-) -> list[Alone] | None:
-    """For the real pass of each piece, or None if the loss has no collective. Every rank calls this."""
+def fill_caches(
+    sizes: list[int], total: int, trial: TrialPass, scale: float, with_gradients: bool, device: torch.device
+) -> list[EmptyCache] | None:
+    """Returns a cache for each real pass, or None if the loss has no collective. Every rank calls this."""
     sizes = [size for size in sizes if size]
-    counts = gather_objects("the numbers of pieces", len(sizes))
+    counts = gather_objects("the numbers of micro-batches", len(sizes))
     places = [(sum(counts[: world.rank()]) + index, sum(counts)) for index in range(len(sizes))]
     calls, rounds = _Calls(device), 0
     if not calls.join([_first_guess(trial, index) for index in range(len(sizes))], 0):
         return None
     while True:
-        answers = [_Answers(calls.known, index, place, is_real=False) for index, place in enumerate(places)]
+        answers = [_FilledCache(calls.known, index, place, is_real=False) for index, place in enumerate(places)]
         found = _Found(total, scale, calls.keys if rounds else [], with_gradients)
         for index, (own, size) in enumerate(zip(answers, sizes, strict=True)):
-            found.try_piece(partial(trial, index, own), own, size)
+            found.try_one(partial(trial, index, own), own, size)
         if calls.take_changes(answers, found.problem):
             rounds = 0
             continue
@@ -158,12 +162,12 @@ def relays_for(
         if rounds > max(gather_objects("the depth of the collectives", found.depth)):
             break
     if not sizes:
-        return [_Answers(calls.known, None, (0, sum(counts)), is_real=True)]
-    return [_Answers(calls.known, index, place, is_real=True) for index, place in enumerate(places)]
+        return [_FilledCache(calls.known, None, (0, sum(counts)), is_real=True)]
+    return [_FilledCache(calls.known, index, place, is_real=True) for index, place in enumerate(places)]
 
 
-def _first_guess(trial: Trial, index: int) -> list[tuple[bool, Tensor]]:
-    alone = Alone(place=(0, 1))
+def _first_guess(trial: TrialPass, index: int) -> list[tuple[bool, Tensor]]:
+    alone = EmptyCache(place=(0, 1))
     with alone.excusing_errors(), trial(index, alone):
         pass
     return alone.seen
@@ -171,7 +175,7 @@ def _first_guess(trial: Trial, index: int) -> list[tuple[bool, Tensor]]:
 
 @dataclass
 class _Found:
-    """In one trial pass over this rank's pieces."""
+    """What is found in one trial pass over this rank's micro-batches."""
 
     total: int
     scale: float
@@ -183,7 +187,7 @@ class _Found:
     """How many inputs depend on earlier results."""
     problem: Exception | None = None
 
-    def try_piece(self, trial: Callable[[], AbstractContextManager[Terms]], answers: _Answers, samples: int) -> None:
+    def try_one(self, trial: Callable[[], AbstractContextManager[Terms]], answers: _FilledCache, samples: int) -> None:
         try:
             with trial() as terms:
                 leaves = {number: result for number, result in enumerate(answers.results) if result.requires_grad}
@@ -201,7 +205,7 @@ class _Found:
             # It may come from a result that is stale, and then it will not come again.
             self.problem = self.problem or error
         finally:
-            # They hold the piece's graph, with all its activations.
+            # They hold the micro-batch's graph, with all its activations.
             answers.inputs.clear()
 
     def _differentiate(self, key: TermKey, values: list[Tensor | None], leaves: dict[int, Tensor]) -> None:
@@ -238,27 +242,29 @@ class _Calls:
         self._device, self._right = device, 0
         """How many results are known to be right."""
 
-    def take_changes(self, answers: list[_Answers], problem: Exception | None) -> bool:
-        """Returns whether any piece has handed over something new."""
+    def take_changes(self, answers: list[_FilledCache], problem: Exception | None) -> bool:
+        """Returns whether any micro-batch has handed over something new."""
         stale = [len(own.results) for own in answers if len(own.results) < len(own.seen)]
         own = stale, [len(own.seen) for own in answers], problem is not None
-        stales, lengths, problems = zip(*gather_objects("the collectives of the pieces", own), strict=True)
+        stales, lengths, problems = zip(*gather_objects("the collectives of the micro-batches", own), strict=True)
         if (first := min(chain(*stales), default=None)) is not None:
             if first < self._right:
                 raise _unsteady(first)
             return self.join([own.seen for own in answers], first)
         if any(problems):
-            raise problem or PeerLostError("another rank's loss has failed on one of its pieces.")
+            raise problem or PeerLostError("another rank's loss has failed on one of its micro-batches.")
         if len(set(chain(*lengths))) > 1:
             raise _out_of_step()
         del self.known[max(chain(*lengths)) :]
         return False
 
     def join(self, seen: list[list[tuple[bool, Tensor]]], first: int) -> bool:
-        """Computes the results from `first` on, as far as all pieces agree on the calls. Returns whether it got any."""
+        """Computes the results from `first` on, as far as the calls agree. Returns whether it got any."""
         del self.known[first:]
         own = [[(gather, tuple(x.shape[gather:]), x.dtype) for gather, x in calls] for calls in seen]
-        everyones = [layouts for ranks_own in gather_objects("the pieces' calls", own) for layouts in ranks_own]
+        everyones = [
+            layouts for ranks_own in gather_objects("the calls of the micro-batches", own) for layouts in ranks_own
+        ]
         for number, layouts in list(enumerate(zip(*everyones, strict=False)))[first:]:
             if len(set(layouts)) > 1:
                 break
@@ -287,15 +293,15 @@ class _Calls:
 
 def _unsteady(number: int) -> SafedistError:
     return SafedistError(
-        f"micro_batch_size runs the loss on each piece several times, and call {number + 1} of all_gather or all_sum "
-        "got other values in a later pass.\nThe loss must repeat itself under the same random state: draw from "
-        "torch's, NumPy's or Python's global generator, and keep its state in the model or the trainer. "
+        f"micro_batch_size runs the loss on each micro-batch several times, and call {number + 1} of all_gather or "
+        "all_sum got other values in a later pass.\nThe loss must repeat itself under the same random state: draw "
+        "from torch's, NumPy's or Python's global generator, and keep its state in the model or the trainer. "
         "Or use recompute."
     )
 
 
 def _out_of_step() -> SafedistError:
     return SafedistError(
-        "the pieces of a batch make different calls of all_gather or all_sum.\nWith micro_batch_size each piece "
-        "counts as a rank: call them outside any branch, with one row shape and dtype, and with no rows if need be."
+        "the micro-batches of a batch make different calls of all_gather or all_sum.\n"
+        "Each counts as a rank: call them outside any branch, with one row shape and dtype, if need be with no rows."
     )

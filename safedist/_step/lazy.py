@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from safedist._compat import HOOK_TABLES, BatchNorm, Inventory
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import copy_from_first_rank, gather_objects, require_agreement
-from safedist._step.micro_batches import pieces
+from safedist._step.micro_batches import micro_batches
 from safedist._step.rehearsal import rehearsal, uncompiled
 from safedist._step.terms import Reading
 from safedist._step.window import Window
@@ -19,7 +19,7 @@ from safedist.errors import SafedistError
 
 
 def initialise_lazy_modules(window: Window) -> None:
-    """By a pass of the loss, of which only their new shapes and weights stay."""
+    """Runs a pass of the loss, of which only their new shapes and weights stay."""
     program = window.program
     modules = [module for module in program.model.modules() if isinstance(module, LazyModuleMixin)]
     if not modules:
@@ -31,8 +31,8 @@ def initialise_lazy_modules(window: Window) -> None:
     ]
     with phase("initialising lazy modules"):
         with rehearsal(program, window.batches), uncompiled():
-            for piece in pieces(window, Reading(), with_gradients=False):
-                with window.forward(piece, Reading()):
+            for part in micro_batches(window, Reading(), with_gradients=False):
+                with window.forward(part, Reading()):
                     pass
             # The rehearsal would put back the hooks by which a lazy module initialises itself.
             attributes = [

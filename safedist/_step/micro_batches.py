@@ -1,11 +1,11 @@
-"""A rank's parts as the pieces that go through the loss, and finding a size of piece that fits in memory."""
+"""Cutting a rank's parts into the micro-batches that go through the loss, and finding a size that fits in memory."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from safedist._data.cutting import cut_out, piece_rows
+from safedist._data.cutting import cut_out, micro_batch_rows
 from safedist._data.parts import Part
 from safedist._parallel.forward_pass import current_pass, new_pass
 from safedist._runtime import world
@@ -14,7 +14,7 @@ from safedist._runtime.communication import AbandonedError, gather_numbers, givi
 from safedist._runtime.failures import PeerLostError, is_out_of_memory
 from safedist._runtime.memory import advice_on_sharding
 from safedist._runtime.notices import warn
-from safedist._step.gradient_cache import Alone, relays_for
+from safedist._step.gradient_cache import EmptyCache, fill_caches
 from safedist._step.rehearsal import rehearsing
 from safedist._step.snapshot import Snapshot
 from safedist._step.terms import Reading, Terms
@@ -24,12 +24,12 @@ from safedist.errors import SafedistError
 
 
 def is_cut(window: Window) -> bool:
-    """Whether any rank may have several pieces. The answer is the same on all."""
+    """Says whether any rank may have several micro-batches in a part. The answer is the same on all."""
     size = window.micro_batch_size.samples
     return size is not None and any(part.largest > size for part in window.parts)
 
 
-def pieces(window: Window, reading: Reading, *, with_gradients: bool = True) -> Iterator[Part]:
+def micro_batches(window: Window, reading: Reading, *, with_gradients: bool = True) -> Iterator[Part]:
     """Each finds the weights and buffers that its whole part would have, and the last one's changes to them stay."""
     if window.program.config.micro_batch_size is not None:
         _refuse_batch_norm(window)
@@ -38,53 +38,56 @@ def pieces(window: Window, reading: Reading, *, with_gradients: bool = True) -> 
         if not is_cut(window):
             yield part._replace(ends_window=is_last)
             continue
-        own = _Pieces(window, part, reading)
-        relays = own.relays(with_gradients)
+        own = _CutPart(window, part, reading)
+        caches = own.caches(with_gradients)
         if window.strategy.divides_gradients and current_pass().mode == "real":
             # Each backward is a collective, so all ranks need as many. These come first, to leave no trace.
-            for _ in range(len(relays), len(piece_rows(part.largest, window.micro_batch_size.samples))):
-                yield own.piece(0, relays[0].for_placeholder())._replace(samples=0)
+            for _ in range(len(caches), len(micro_batch_rows(part.largest, window.micro_batch_size.samples))):
+                yield own.micro_batch(0, caches[0].for_placeholder())._replace(samples=0)
                 own.start.restore()
-        for index, relay in enumerate(relays):
+        for index, cache in enumerate(caches):
             if index:
                 own.start.restore_for_next_micro_batch()
-            yield own.piece(index, relay)._replace(ends_window=is_last and index + 1 == len(relays))
+            yield own.micro_batch(index, cache)._replace(ends_window=is_last and index + 1 == len(caches))
+
+
+pieces = micro_batches
 
 
 def learn_side_effects(window: Window) -> None:
-    """From one piece. Without them, the passes of gradient caching could not all start alike."""
+    """Rehearses one micro-batch, so that the passes of the gradient cache can all start alike."""
     if is_cut(window):
         _refuse_batch_norm(window)
-        piece = _Pieces(window, window.parts[0], Reading()).piece(0, Alone(place=(0, 1)))
-        with rehearsing(window, piece.batch), piece.relay.excusing_errors(), window.forward(piece, Reading()):
+        cache = EmptyCache(place=(0, 1))
+        first = _CutPart(window, window.parts[0], Reading()).micro_batch(0, cache)
+        with rehearsing(window, first.batch), cache.excusing_errors(), window.forward(first, Reading()):
             pass
 
 
-class _Pieces:
+class _CutPart:
     def __init__(self, window: Window, part: Part, reading: Reading) -> None:
         self._window, self._part, self._reading = window, part, reading
-        self._rows = piece_rows(part.samples, window.micro_batch_size.samples)
+        self._rows = micro_batch_rows(part.samples, window.micro_batch_size.samples)
         self.start = Snapshot(window)
 
-    def piece(self, index: int, relay: Alone) -> Part:
-        """Cut anew for each pass, since a loss may take things out of its batch."""
-        piece = cut_out(self._part, self._rows[index]) if len(self._rows) > 1 else self._part
-        return piece._replace(relay=relay)
+    def micro_batch(self, index: int, cache: EmptyCache) -> Part:
+        """It is cut anew for each pass, since a loss may take things out of its batch."""
+        own = cut_out(self._part, self._rows[index]) if len(self._rows) > 1 else self._part
+        return own._replace(relay=cache)
 
-    def relays(self, with_gradients: bool) -> list[Alone]:
-        plan, relays = self._window.plan, None
-        if plan.mixes_samples:
-            scale = self._window.loss_scale()
-            sizes = [rows.stop - rows.start for rows in self._rows]
+    def caches(self, with_gradients: bool) -> list[EmptyCache]:
+        window, caches = self._window, None
+        if window.plan.mixes_samples:
+            sizes, scale = [rows.stop - rows.start for rows in self._rows], window.loss_scale()
             with phase("caching gradients"), new_pass(mode="rehearsal"):
-                relays = relays_for(sizes, self._part.total, self._trial, scale, with_gradients, self._window.device)
+                caches = fill_caches(sizes, self._part.total, self._trial, scale, with_gradients, window.device)
             self.start.restore()
-        return relays or [Alone() for _ in self._rows]
+        return caches or [EmptyCache() for _ in self._rows]
 
     @contextmanager
-    def _trial(self, index: int, relay: Alone) -> Iterator[Terms]:
+    def _trial(self, index: int, cache: EmptyCache) -> Iterator[Terms]:
         (self.start.restore_for_next_micro_batch if index else self.start.restore)()
-        with self._window.forward(self.piece(index, relay), self._reading) as terms:
+        with self._window.forward(self.micro_batch(index, cache), self._reading) as terms:
             yield terms
 
 
@@ -94,20 +97,20 @@ def _refuse_batch_norm(window: Window) -> None:
         names = [name or "the model" for name, module in window.program.named_modules() if module in norms]
         raise SafedistError(
             f"micro_batch_size cannot be exact with batch norm in training mode, as in {listing(names, most=6)}: each "
-            "piece would have statistics of its own.\nUse recompute in its place, freeze those layers with .eval(), "
-            "or accept the difference with batch_norm='local'."
+            "micro-batch would have statistics of its own.\nUse recompute in its place, freeze those layers with "
+            ".eval(), or accept the difference with batch_norm='local'."
         )
 
 
 @dataclass
-class Attempt:
+class MemoryTrial:
     has_failed: bool = False
 
 
 @contextmanager
-def fitting_in_memory(window: Window) -> Iterator[Attempt]:
-    """Under "auto", a rank that runs out of memory in here makes all leave, with a smaller size of piece."""
-    attempt, problem, is_out, is_heavy = Attempt(), None, False, False
+def fitting_in_memory(window: Window) -> Iterator[MemoryTrial]:
+    """Under "auto", a rank that runs out of memory in here makes all leave, with smaller micro-batches."""
+    attempt, problem, is_out, is_heavy = MemoryTrial(), None, False, False
     if window.program.config.micro_batch_size != "auto":
         yield attempt
         return
@@ -121,7 +124,7 @@ def fitting_in_memory(window: Window) -> Iterator[Attempt]:
         is_out = is_out_of_memory(error)
         problem, is_heavy = None if is_out else error, is_out and window.program.is_mostly_weights()
     size = window.micro_batch_size.samples
-    own = max(rows.stop - rows.start for part in window.parts for rows in piece_rows(part.samples, size))
+    own = max(rows.stop - rows.start for part in window.parts for rows in micro_batch_rows(part.samples, size))
     facts = gather_numbers("running out of memory", is_out, bool(problem), own, is_heavy)
     are_out, have_failed, sizes, are_heavy = zip(*facts, strict=True)
     if any(have_failed) or not any(are_out):
@@ -142,7 +145,7 @@ def fitting_in_memory(window: Window) -> Iterator[Attempt]:
 
 
 def announce_micro_batch_size(window: Window) -> None:
-    """Once an update has fitted, however many tries it took."""
+    """Warns once an update has fitted, however many tries it took."""
     if cause := window.micro_batch_size.take_news():
         size = counted(window.micro_batch_size.samples or 0, "sample")
-        warn(f"{cause}. Each rank now goes through its part in pieces of at most {size}, with the same result.")
+        warn(f"{cause}. Each rank now goes through its part in micro-batches of at most {size}, with the same result.")

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from safedist._compat import buffer_table, forwards_replaced, is_sharded, local, parameter_table, version_of
 from safedist._data.walking import map_tensors, tensors_in
 from safedist._parallel.forward_pass import current_pass
-from safedist._runtime.holdings import SavedState, TensorCopies, is_writable
 from safedist._runtime.randomness import capture_streams, restore_streams
 from safedist._runtime.reach import holds_state, reachable
+from safedist._runtime.saved_state import SavedState, TensorCopies, is_writable
 from safedist.errors import SafedistError
 
 _VALUES_COMPARED = 4096

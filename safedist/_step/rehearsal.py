@@ -25,9 +25,9 @@ from safedist._compat import (
 from safedist._parallel.forward_pass import new_pass
 from safedist._parallel.strategy import put_gradients, take_gradients
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import SavedState, memory_of
 from safedist._runtime.randomness import set_state, state_of, streams_preserved
 from safedist._runtime.reach import holds_state, outer_variables, reachable
+from safedist._runtime.saved_state import SavedState, memory_of
 from safedist._step.iterators import iterators_rewound
 from safedist._step.program import OwnState, Program
 from safedist._step.snapshot import LONGEST_CONTAINER, SideEffects, Snapshot, contents_of, loaders_of

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from safedist._compat import buffer_table
-from safedist._runtime.holdings import SavedState, TensorCopies
 from safedist._runtime.randomness import capture_streams, restore_streams
 from safedist._runtime.reach import reachable
+from safedist._runtime.saved_state import SavedState, TensorCopies
 from safedist._step.buffers import BufferCopy
 from safedist._step.iterators import Bookmarks
 from safedist._step.program import Program, Stateful

@@ -34,7 +34,7 @@ def local_anchors(model, x, y, index, gather, total):
 
 
 def hardest(model, x, y, index, gather, total):
-    """It fails on one piece's rows alone, and its later calls depend on an earlier one."""
+    """It fails on one micro-batch's rows alone, and its later calls depend on an earlier one."""
     errors = (model(x) - y).square().sum(1)
     threshold = gather(errors.detach()).topk(2).values[-1]
     return total(errors[errors >= threshold].sum()) / total((errors >= threshold).sum())
@@ -63,7 +63,7 @@ class Formula(Case):
 
 @pytest.mark.parametrize("name", FORMULAS)
 @pytest.mark.parametrize("world_size, size", [(1, 3), (3, 2), (3, 1)])
-def test_pieces_equal_the_plain_loop(pools, name, world_size, size):
+def test_micro_batches_equal_the_plain_loop(pools, name, world_size, size):
     assert assert_same(pools[world_size], Formula(name=name, micro_batch_size=size)) == []
 
 
@@ -94,7 +94,7 @@ class RareTerm(Case):
         return output.logsumexp(0).mean() + output[batch[2] == 9].square().sum()
 
 
-def test_a_term_that_one_piece_has(pools):
+def test_a_term_that_one_micro_batch_has(pools):
     assert assert_same(pools[2], RareTerm(micro_batch_size=2)) == []
 
 
@@ -142,7 +142,7 @@ def fit_with(case, kind):
     return trainer.model.state_dict()
 
 
-def test_each_piece_counts_as_a_rank(pools):
+def test_each_micro_batch_counts_as_a_rank(pools):
     assert_close(pools[2].run(fit_with, Case(steps=3, micro_batch_size=2), Offsets)[1], Contrastive(steps=3).expected())
 
 
@@ -186,21 +186,21 @@ class Dropping(Case):
         return all_gather(model(batch[0]) * np.random.rand()).logsumexp(0).mean()
 
 
-def dropout_in_pieces():
-    """The plain loop draws for the same pieces, in the same order."""
+def dropout_in_micro_batches():
+    """The plain loop draws for the same micro-batches, in the same order."""
     case = Dropping(steps=1, micro_batch_size=4, split_check="off")
     trainer, model, (x, _, _) = case.trainer(), case.build_model(), next(iter(case.loader()))
     streams = torch.get_rng_state(), np.random.get_state()
     trainer.fit()
     torch.set_rng_state(streams[0])
     np.random.set_state(streams[1])
-    torch.cat([model(piece) * np.random.rand() for piece in (x[:3], x[3:])]).logsumexp(0).mean().backward()
+    torch.cat([model(own) * np.random.rand() for own in (x[:3], x[3:])]).logsumexp(0).mean().backward()
     case.optimizer(model).step()
     return trainer.model.state_dict(), model.state_dict()
 
 
-def test_every_pass_over_a_piece_makes_the_same_draws(pools):
-    assert_close(*pools[1].run(dropout_in_pieces)[0])
+def test_every_pass_over_a_micro_batch_makes_the_same_draws(pools):
+    assert_close(*pools[1].run(dropout_in_micro_batches)[0])
 
 
 @dataclass(frozen=True)
@@ -273,7 +273,7 @@ def test_what_cannot_be_exact_is_named(pools, case, words):
     assert words in error_of(pools[1], case)
 
 
-def test_frozen_batch_norm_goes_in_pieces(pools):
+def test_frozen_batch_norm_goes_in_micro_batches(pools):
     assert_same(pools[2], Normed(norm="frozen", steps=4, micro_batch_size=2))
 
 
@@ -313,7 +313,7 @@ def test_auto_takes_the_update_again_and_says_so_once(pools, tmp_path, kind, wor
         assert_close(state, kind(steps=5, batch_size=12, samples=36).expected())
     (message,) = results[0][1]
     assert f"ran out of memory at step {tight_from}" in message
-    assert "pieces of at most 2 samples" in message
+    assert "micro-batches of at most 2 samples" in message
     assert log_of(tmp_path)[2]["rows"] == 2
 
 
@@ -399,6 +399,6 @@ def most_samples_alive(name):
 
 
 @pytest.mark.parametrize("name", ["scalar", "labels", "local anchors"])
-def test_no_pass_keeps_the_activations_of_an_earlier_piece(pools, name):
+def test_no_pass_keeps_the_activations_of_an_earlier_one(pools, name):
     """Not in the dry run or the split check either, and with no help from the garbage collector."""
     assert pools[1].run(most_samples_alive, name) == [2]
