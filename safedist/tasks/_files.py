@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from safedist import SafedistError
+from safedist.tasks._folders.outputs import own_outputs
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 ARRAY_SUFFIXES = frozenset({".npy", ".npz", ".pfm"})
@@ -67,13 +68,20 @@ def _leads_back(folder: Path) -> bool:
     return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
 
 
+def less_own_outputs(files: list[Path]) -> list[Path]:
+    """A folder with no other pictures, such as one of fused images, is meant as it is."""
+    outputs = own_outputs(files)
+    others = [path for path in files if path not in outputs] if outputs else files
+    return others if any(suffix_of(path.name) in IMAGE_SUFFIXES for path in others) else files
+
+
 def input_images(inputs: Iterable[str | Path]) -> list[Path]:
     """The images that `predict` was given, with folders opened."""
     images = []
     for path in map(Path, inputs):
         if not path.exists():
             raise SafedistError(f"there is no file or folder {path}. Give images, or folders of images.")
-        found = list_files(path, recursive=True) if path.is_dir() else [path]
+        found = less_own_outputs(list_files(path, recursive=True)) if path.is_dir() else [path]
         if not found:
             raise SafedistError(f"{path} holds no images. Give images, or folders of images.")
         images += found

@@ -164,9 +164,10 @@ def test_splits_may_use_the_same_file_names(tmp_path, write_set):
 def test_folder_without_lists_is_split_by_the_seed(tmp_path):
     shutil.rmtree(write_voc(tmp_path) / "ImageSets")
     (tmp_path / "Annotations/a2.xml").unlink()
-    with pytest.warns(SafedistWarning, match="no XML file.*a2.png"):
-        first, again, other = (read(tmp_path, val_share=0.25, split_seed=seed) for seed in (0, 0, 1))
-        unshuffled = read(tmp_path, val_share=3 / 8, split_seed=None)
+    first, again, other = (
+        read(tmp_path, val_share=0.25, split_seed=seed, unlabelled="background") for seed in (0, 0, 1)
+    )
+    unshuffled = read(tmp_path, val_share=3 / 8, split_seed=None, unlabelled="background")
     assert first == again != other
     assert (len(first["train"]), len(first["val"])) == (6, 2)
     assert first["train"] | first["val"] == EXPECTED["train"] | EXPECTED["val"]
@@ -227,7 +228,8 @@ def test_voc_lists_and_masks(tmp_path):
     write(lists / "trainval.txt", (lists / "train.txt").read_text() + "b1\n")
     assert read(tmp_path) == EXPECTED
     with pytest.warns(SafedistWarning, match="also train.*b1.png"):
-        assert "b1" in read(tmp_path, train_split="trainval")["train"]
+        assert "b1" in read(tmp_path, train_split="trainval", overlap="train")["train"]
+    assert read(tmp_path, train_split="trainval") == EXPECTED
     with pytest.raises(SafedistError, match=r"data.val_split: there is no list night\.txt"):
         DetectionData(tmp_path, val_split="night")
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import shutil
 from base64 import b64encode
 
@@ -111,17 +110,21 @@ def test_each_image_gets_the_map_that_is_nearest_in_time(tmp_path):
         ("depth-rgb_and_depth", {"depth_scale": 5000}, "to 0.8 m, and they fill little of the range"),
     ],
 )
-def test_implausible_depths_are_doubted(tmp_path, name, settings, doubt):
+def test_implausible_depths_are_refused(tmp_path, name, settings, doubt):
     WRITERS[name][1](tmp_path)
-    assert re.search(doubt, "\n".join(summary_and_warnings(name, tmp_path, **settings)[1]))
+    with pytest.raises(SafedistError, match=doubt):
+        read("depth", tmp_path, **settings)
+    assert read("depth", tmp_path, **settings, check_depth_scale=False)[0].samples
 
 
-@pytest.mark.parametrize(("stated", "warnings"), [(0.001, 0), (1000, 0), (0.00025, 1)])
-def test_a_cameras_own_scale_is_compared(tmp_path, stated, warnings):
+def test_a_cameras_own_scale_is_compared(tmp_path):
     WRITERS["depth-rgb_and_depth"][1](tmp_path)
-    write(tmp_path / "camera.json", [f'{{"depth_scale": {stated}}}'])
-    heard = summary_and_warnings("depth-rgb_and_depth", tmp_path)[1]
-    assert ["camera.json gives a depth scale" in warning for warning in heard] == [True] * warnings
+    for stated in (0.001, 1000):
+        write(tmp_path / "camera.json", [f'{{"depth_scale": {stated}}}'])
+        assert read("depth", tmp_path)[1] == []
+    write(tmp_path / "camera.json", ['{"depth_scale": 0.00025}'])
+    with pytest.raises(SafedistError, match=r"camera\.json gives a depth scale of 0\.00025.*data\.check_depth_scale"):
+        read("depth", tmp_path)
 
 
 def test_a_link_to_a_folder_above_adds_nothing(tmp_path):

@@ -8,8 +8,9 @@ from PIL import Image
 
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory
-from safedist.tasks._folders.lists import Listing, Locator, cells, cut_paths, path_readings
+from safedist.tasks._folders.lists import Listing, Locator, cut_paths, path_readings
 from safedist.tasks._folders.names import terms
+from safedist.tasks._folders.notes import brief
 from safedist.tasks._folders.pairing import Sides
 from safedist.tasks._images import read_map, read_rgb
 
@@ -44,7 +45,7 @@ def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root
     pairs, without_map = [], []
     columns: dict[int, tuple[int, int]] = {}
     rows = listing.rows()
-    header = cells(listing.lines[-len(rows) - 1][1]) if len(rows) < len(listing.lines) else []
+    header = listing.cells(listing.lines[-len(rows) - 1][1]) if len(rows) < len(listing.lines) else []
     for number, line in rows:
         paths, rest = cut_paths(line)
         if len(paths) == 1 and _NO_MAP.match(rest):
@@ -52,11 +53,11 @@ def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root
             continue
         if len(paths) < 2:
             raise SafedistError(
-                f"{listing.path}, line {number}: expected the paths of an image and its map, not {line!r}. "
+                f"{listing.path}, line {number}: expected the paths of an image and its map, not {brief(line)!r}. "
                 "Mend or remove it."
             )
         if len(paths) not in columns:
-            columns[len(paths)] = _columns(line, header, sides)
+            columns[len(paths)] = _columns(line, listing.cells(line), header, sides)
         first, second = columns[len(paths)]
         image, target = (
             _find(locator, line, paths, column) for locator, column in ((images, first), (targets, second))
@@ -64,7 +65,8 @@ def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root
         if image is None or target is None:
             entry, start = (paths[second], targets.starts[-1]) if image else (paths[first], images.starts[-1])
             raise SafedistError(
-                f"{listing.path}, line {number}: there is no file {entry} under {start}. Mend or remove the line."
+                f"{listing.path}, line {number}: there is no file {brief(entry)} under {start}. "
+                "Mend or remove the line."
             )
         if image == target:
             raise SafedistError(
@@ -77,10 +79,10 @@ def read_pairs(inventory: Inventory, listing: Listing, sides: Sides, target_root
     return pairs
 
 
-def _columns(line: str, header: list[str], sides: Sides) -> tuple[int, int]:
+def _columns(line: str, row: list[str], header: list[str], sides: Sides) -> tuple[int, int]:
     """Those of the image and the map: the first two, unless the words in the paths or their headers say otherwise."""
     paths = cut_paths(line)[0]
-    titles = [title for title, cell in zip(header, cells(line), strict=False) if cut_paths(cell)[0]]
+    titles = [title for title, cell in zip(header, row, strict=False) if cut_paths(cell)[0]]
     own = [
         {*terms(path), *terms(titles[column] if len(titles) == len(paths) else "")} for column, path in enumerate(paths)
     ]

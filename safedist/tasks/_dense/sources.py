@@ -10,7 +10,15 @@ from safedist.tasks._folders.lists import Listing, find_listings, named_listing
 from safedist.tasks._folders.names import HELD_OUT, kinds_in
 from safedist.tasks._folders.notes import some
 from safedist.tasks._folders.pairing import Sides, describe_pairing, pair_files
-from safedist.tasks._folders.splits import EVERYTHING, SplitLists, SplitRule, account_for, split_images
+from safedist.tasks._folders.splits import (
+    EVERYTHING,
+    Overlap,
+    SplitLists,
+    SplitRule,
+    account_for,
+    split_images,
+    training_only,
+)
 
 TRAIN_LIST, VAL_LIST = "train.txt", "val.txt"
 
@@ -23,10 +31,13 @@ class Pairs(NamedTuple):
     train_source: Path | None = None
 
 
-def split_rule(train_list: str, val_list: str | None, val_share: float, seed: int | None) -> SplitRule:
+def split_rule(
+    train_list: str, val_list: str | None, val_share: float, seed: int | None, overlap: Overlap = "leave_out"
+) -> SplitRule:
     """The default names stand for the set's own split, whatever that is called."""
     train, val = (None if name == usual else name for name, usual in ((train_list, TRAIN_LIST), (val_list, VAL_LIST)))
-    return SplitRule(train, val, val_share, seed, ("data.train_list", "data.val_list"), "segmentation", bool(val_list))
+    keys = "data.train_list", "data.val_list"
+    return SplitRule(train, val, val_share, seed, keys, "segmentation", bool(val_list), overlap)
 
 
 @collector_paused()
@@ -75,14 +86,8 @@ def _from_lists(
             train = [pair for pair in train if pair not in held_out]
     else:
         train, val = rule.hold_out(train, inventory)
-    targets = [pair.target for pair in train + val]
-    account_for(
-        inventory,
-        [pair.image for pair in train],
-        [pair.image for pair in val],
-        *targets,
-        what="pictures in neither list",
-    )
+    train = training_only(inventory, train, val, lambda pair: pair.image, rule.overlap, bool(rule.val))
+    account_for(inventory, (path for pair in train + val for path in pair), "pictures in neither list")
     return Pairs(train, val, train_list.path)
 
 
@@ -115,8 +120,9 @@ def _from_files(inventory: Inventory, sides: Sides, rule: SplitRule) -> Pairs | 
     notes.leave_out(f"images without a {sides.noun}", pairing.lone_images, warn=are_wanted)
     notes.leave_out(f"{sides.noun}s without an image", pairing.lone_targets, warn=True)
     notes.leave_out("other pictures", pairing.spare)
+    train = training_only(inventory, train, val, lambda pair: pair.image, rule.overlap, bool(rule.val))
     if len(train) + len(val) != len(targets) or not notes.held_out:
-        account_for(inventory, [pair.image for pair in train], [pair.image for pair in val])
+        account_for(inventory, (pair.image for pair in train + val))
     return Pairs(train, val)
 
 

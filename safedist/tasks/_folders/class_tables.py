@@ -10,12 +10,15 @@ import yaml
 
 from safedist import SafedistError
 from safedist.tasks._files import composed, read_lines, read_text
+from safedist.tasks._folders.cells import cells, filled, separator_of
 from safedist.tasks._folders.inventory import Inventory
-from safedist.tasks._folders.lists import cells, cut_paths, separator_of
+from safedist.tasks._folders.lists import Listing, cut_paths
 from safedist.tasks._folders.names import terms
+from safedist.tasks._folders.notes import brief
 from safedist.tasks._warnings import warn_about
 
 AUTO = "auto"
+LONGEST_NAME = 500
 Colour = tuple[int, int, int]
 _SUBJECTS = {"class", "classes", "label", "labels", "name", "names", "category", "categories", "palette", "legend"}
 _SUBJECTS |= {"codes", "color", "colors", "colour", "colours", "object", "objects"}
@@ -124,11 +127,9 @@ def object_classes(inventory: Inventory, setting: str | None, used: set[str]) ->
     names = [row.name for row in table.rows if row.name in used or not (row.is_background or row.is_ignored)]
     if missing := sorted(used - set(names)):
         if setting != AUTO:
-            raise SafedistError(f"data.class_file: {table.path} lacks the class {missing[0]!r}. Add it.")
-        inventory.notes.leave_out(f"class lists that lack {missing[0]!r}", [table.path], warn=True)
+            raise SafedistError(f"data.class_file: {table.path} lacks the class {brief(missing[0])!r}. Add it.")
+        inventory.notes.leave_out(f"class lists that lack {brief(missing[0])!r}", [table.path], warn=True)
         return sorted(used)
-    if names != sorted(used):
-        inventory.notes.changed.append(f"the classes now follow {table.path.name}; data.class_file=null sorts them")
     return names
 
 
@@ -155,8 +156,9 @@ def _is_about_images(table: ClassTable, inventory: Inventory) -> bool:
     """Such as labels.csv with a row for each box."""
     if table.path.suffix.lower() in (".json", ".yaml", ".yml"):
         return False
-    lines = [line for _, line in read_lines(table.path)[:5]]
-    firsts = [cells(line)[0] for line in lines if len(cells(line)) > 1]
+    listing = Listing(table.path, table.path.stem)
+    lines = listing.first_lines[:5]
+    firsts = [row[0] for row in map(listing.cells, lines) if len(row) > 1]
     return any(cut_paths(line)[0] for line in lines) or any(
         len(first) > 3 and inventory.has_stem(first) for first in firsts
     )
@@ -167,7 +169,7 @@ def _checked(table: ClassTable) -> ClassTable:
         counts = Counter(getattr(row, what) for row in table.rows)
         if repeated := [item for item, count in counts.items() if count > 1 and item is not None]:
             raise SafedistError(
-                f"{table.path} lists {repeated[0]!r} twice. Give each class a {what} of its own, "
+                f"{table.path} lists {brief(repr(repeated[0]))} twice. Give each class a {what} of its own, "
                 "or set data.class_file=null."
             )
     return table
@@ -188,6 +190,8 @@ def _read(path: Path) -> list[ClassRow]:
         lines = [line.rstrip(",;") for line in lines if line.strip(",;")]
     if len(lines) == 1 and len(names := cells(lines[0], ",")) > 1 and not any(map(str.isdecimal, names)):
         lines = names
+    if any(len(line) > 10 * LONGEST_NAME for line in lines):
+        return []
     return _from_columns(lines, suffix) or _from_lines(lines)
 
 
@@ -197,11 +201,11 @@ def _column(name: str) -> str:
 
 def _from_columns(lines: list[str], suffix: str) -> list[ClassRow]:
     for start, line in enumerate(lines[:3]):
-        separator = separator_of(line)
+        separator = separator_of(lines[start : start + 20])
         header = [_column(cell) for cell in cells(line, separator)]
         known = set(header) & {*_VALUE_COLUMNS, *_COLOUR_COLUMNS, "r", "red"}
         if set(header) & set(_NAME_COLUMNS) and (known or suffix == ".csv"):
-            rows = [dict(zip(header, cells(row, separator), strict=False)) for row in lines[start + 1 :]]
+            rows = [dict(zip(header, map(filled, cells(row, separator)), strict=False)) for row in lines[start + 1 :]]
             return [row for row in map(_from_fields, rows) if row.name]
     return []
 
@@ -231,7 +235,8 @@ def _colour(written: Any) -> Colour | None:
 
 
 def _from_lines(lines: list[str]) -> list[ClassRow]:
-    for pattern in _ROWS:
+    # The patterns take a time that grows with the square of a line's length.
+    for pattern in _ROWS if all(len(line) <= LONGEST_NAME for line in lines) else ():
         matches = [found.groupdict() for line in lines if (found := pattern.fullmatch(line.replace('"', "")))]
         rows = [_from_fields(fields) for fields in matches]
         values = sorted(row.value for row in rows if row.value is not None)

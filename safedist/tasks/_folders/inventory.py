@@ -11,13 +11,13 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from safedist import SafedistError
-from safedist.tasks._files import ARRAY_SUFFIXES, IMAGE_SUFFIXES, composed, list_files, suffix_of
+from safedist.tasks._files import ARRAY_SUFFIXES, IMAGE_SUFFIXES, composed, less_own_outputs, list_files, suffix_of
 from safedist.tasks._folders.names import kinds_in, words
-from safedist.tasks._folders.notes import Notes, some
+from safedist.tasks._folders.notes import Notes, brief, some
 
 LIST_SUFFIXES = (".csv", ".list", ".lst", ".tsv", ".txt")
 UNREAD_SUFFIXES = (".dcm", ".exr", ".h5", ".hdf5", ".mat", ".nii")
-_LABEL_SUFFIXES = (".json", ".labels", ".names", ".pbtxt", ".xml", ".yaml", ".yml")
+_LABEL_SUFFIXES = (".data", ".json", ".labels", ".names", ".pbtxt", ".xml", ".yaml", ".yml")
 _SUFFIXES = IMAGE_SUFFIXES.union(ARRAY_SUFFIXES, LIST_SUFFIXES, UNREAD_SUFFIXES, _LABEL_SUFFIXES)
 _MANY = 8
 OtherStems = Callable[[Path], Iterable[str]]
@@ -41,9 +41,13 @@ def stem_key(stem: str) -> str:
 
 def _outside_runs(files: list[Path], root: Path) -> list[Path]:
     """With `data.root=.`, the run folders and their pictures lie inside the data set."""
-    runs = {path.parent for path in files if path.name == "recipe.yaml" and (path.parent / "metrics.jsonl").exists()}
+    runs = {path.parent for path in files if path.name == "recipe.yaml" and _is_run(path.parent)}
     runs.discard(root)
     return [path for path in files if runs.isdisjoint(path.parents)] if runs else files
+
+
+def _is_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("metrics.jsonl", "checkpoints", "data-record.json"))
 
 
 @lru_cache(maxsize=2**16)
@@ -64,7 +68,11 @@ class Inventory:
         self.root, self.notes, self._depth = root, Notes(root), len(root.parts)
         self.pictures: list[Path] = []
         self._others: list[Path] = []
-        for path in _outside_runs(list_files(root, _SUFFIXES, recursive=True), root) if files is None else files:
+        found = _outside_runs(list_files(root, _SUFFIXES, recursive=True), root) if files is None else list(files)
+        kept = less_own_outputs(found)
+        if len(kept) < len(found):
+            self.notes.leave_out("files that safedist wrote", sorted(set(found) - set(kept)))
+        for path in kept:
             (self.pictures if suffix_of(path.name) in IMAGE_SUFFIXES else self._others).append(path)
         self.keep(self.pictures)
 
@@ -127,10 +135,13 @@ class Inventory:
             best = max(ranks)
             found = [path for path, rank in zip(found, ranks, strict=True) if rank == best]
         if len(found) > 1:
-            raise SafedistError(f"{place}: {entry} could be {found[0]} or {found[1]}. Rename or remove one of them.")
+            raise SafedistError(
+                f"{place}: {brief(entry)} could be {found[0]} or {found[1]}. Rename or remove one of them."
+            )
         if not found:
             raise SafedistError(
-                f"{place}: there is no image {written} under {self.root}. Add the image, or remove what refers to it."
+                f"{place}: there is no image {brief(written)} under {self.root}. "
+                "Add the image, or remove what refers to it."
             )
         return found[0]
 

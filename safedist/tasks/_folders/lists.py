@@ -1,10 +1,9 @@
-"""List files: finding those that name a split, cutting their lines, and finding the files that they name."""
+"""List files: finding those that name a split, reading their lines, and finding the files that they name."""
 
-import csv
 import json
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +12,10 @@ from pathlib import Path
 
 from safedist import SafedistError
 from safedist.tasks._files import ARRAY_SUFFIXES, IMAGE_SUFFIXES, listed_path, read_lines, read_text
+from safedist.tasks._folders.cells import Lines, cells, separator_of, whole_rows
 from safedist.tasks._folders.inventory import LIST_SUFFIXES, UNREAD_SUFFIXES, Inventory, stem_key
 from safedist.tasks._folders.names import HELD_OUT, is_split_word, kind_of, kinds_in, terms
 
-Lines = list[tuple[int, str]]
 QUERY_WORDS, GALLERY_WORDS = frozenset({"query", "queries", "probe", "probes"}), frozenset({"gallery"})
 _ENDINGS = "|".join(sorted(IMAGE_SUFFIXES.union(ARRAY_SUFFIXES, UNREAD_SUFFIXES, {".avif", ".jp2", ".tga"})))
 _PATH_END = re.compile(rf"""(?:{_ENDINGS.replace(".", r"[.]")})(?=["'\s,;]|$)""", re.IGNORECASE)
@@ -24,7 +23,8 @@ _EDGES = " \t,;\"'"
 # Column names, such as `image,label`: a path would have a dot or a slash, and a row a number.
 _HEADER = re.compile(r"(?:[^\d./\\]|(?<=[A-Za-z_])\d(?!\d))+")
 _BOTH_SIDES = (b"train", b"vali?d?|eval|test|query|probe|split")
-_LOOK = 20
+_LOOK, _LOOK_WIDTH = 20, 2**12
+_TABLES = (".csv", ".tsv")
 _SPLIT_TABLE_WORDS = frozenset({"split", "splits", "partition", "partitions"})
 
 
@@ -48,10 +48,10 @@ class Listing:
                 f"{self.path}, line {self.stray}: the column of splits holds none of train, val and test. "
                 "Correct or remove the row."
             )
-        lines = read_lines(self.path) if self.part is None else self.part
-        # A cell may start with the mark too, as a spreadsheet's #N/A does.
-        comment = "# " if self.path.suffix.lower() == ".csv" else "#"
-        return [(number, line) for number, line in lines if line.strip(_EDGES) and not line.startswith(comment)]
+        if self.part is not None:
+            return [(number, line) for number, line in self.part if line.strip(_EDGES)]
+        lines = [(number, line) for number, line in read_lines(self.path) if self._is_row(line)]
+        return list(whole_rows(lines, self.separator, self.path)) if self._is_table else lines
 
     @cached_property
     def first_lines(self) -> list[str]:
@@ -59,8 +59,26 @@ class Listing:
         if self.part is not None:
             return [line for _, line in self.part[:_LOOK]]
         with self.path.open(encoding="utf-8-sig", errors="ignore") as file:
-            lines = (line.replace("\0", "").strip() for line in file)
-            return list(islice((line for line in lines if line.strip(_EDGES) and line[0] != "#"), _LOOK))
+            lines = (line[:_LOOK_WIDTH].replace("\0", "").strip() for line in file)
+            return list(islice(filter(self._is_row, lines), _LOOK))
+
+    @cached_property
+    def separator(self) -> str:
+        is_whole = self.part is None or self.path.suffix.lower() == ".json"
+        return separator_of(self.first_lines) if is_whole else Listing(self.path, self.name).separator
+
+    def cells(self, line: str) -> list[str]:
+        # Those who type a list take tabs and spaces for the same.
+        is_typed = self.separator == "\t" and not self._is_table and "\t" not in line
+        return cells(line, " " if is_typed else self.separator)
+
+    @cached_property
+    def _is_table(self) -> bool:
+        return self.path.suffix.lower() in _TABLES
+
+    def _is_row(self, line: str) -> bool:
+        # A cell may start with the mark too, as a spreadsheet's #N/A does.
+        return bool(line.strip(_EDGES)) and not line.startswith("# " if self._is_table else "#")
 
     def rows(self, is_entry: Callable[[str], bool] = lambda line: False) -> Lines:
         """The lines below a title and the column names, if there are any."""
@@ -70,18 +88,6 @@ class Listing:
 
 def is_header(line: str) -> bool:
     return bool(_HEADER.fullmatch(line))
-
-
-def cells(line: str, separator: str | None = None) -> list[str]:
-    separator = separator or separator_of(line)
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except csv.Error:
-        return [line]
-
-
-def separator_of(line: str) -> str:
-    return next((mark for mark in "\t;," if mark in line), " ")
 
 
 def cut_paths(line: str) -> tuple[list[str], str]:
@@ -110,7 +116,7 @@ def find_listings(inventory: Inventory) -> list[Listing]:
     """Every list file under its own name, and the splits inside tables and JSON files."""
     listings = []
     for path in list_files_in(inventory):
-        is_table = path.suffix.lower() in (".csv", ".tsv") or not _SPLIT_TABLE_WORDS.isdisjoint(terms(path.stem))
+        is_table = path.suffix.lower() in _TABLES or not _SPLIT_TABLE_WORDS.isdisjoint(terms(path.stem))
         listings += (_parts_of_table(path) if is_table else []) or [Listing(path, path.stem)]
     for path in inventory.files(".json"):
         if not _SPLIT_TABLE_WORDS.isdisjoint(terms(path.stem)) and not inventory.has_stem(path.stem):
@@ -128,20 +134,22 @@ def _parts_of_table(path: Path) -> list[Listing]:
     content = path.read_bytes().replace(b"\0", b"")
     if not all(re.search(rb"(?im)(^|[\s,;\"])(%b)\w{0,6}([\s,;\"]|$)" % word, content) for word in _BOTH_SIDES):
         return []
-    lines = Listing(path, path.stem).lines
-    rows = [(number, line, cells(line)) for number, line in lines]
-    for column in range(max((len(row) for _, _, row in rows), default=0)):
+    table = Listing(path, path.stem)
+    rows = [(number, line, table.cells(line)) for number, line in table.lines]
+    counts = Counter(column for _, _, row in rows for column, cell in enumerate(row) if _names_a_split(cell))
+    # Few columns can hold the splits, and a pass over each of a ragged table's would take minutes.
+    for column in sorted(column for column, _ in counts.most_common(_LOOK)):
         parts = defaultdict(list)
         for number, line, row in rows:
-            if column < len(row):
-                parts[row[column].lower()].append((number, line))
+            parts[row[column].lower() if column < len(row) else ""].append((number, line))
         splits = {name: part for name, part in parts.items() if _names_a_split(name)}
         are_most = len(splits) > 1 and 2 * sum(map(len, splits.values())) > len(rows)
         if "train" in map(kind_of, splits) and (are_most or "split" in parts):
             others = sorted(row for name, part in parts.items() if name not in splits for row in part)
             first = min(part[0] for part in splits.values())
             header = [row for row in others if row < first and is_header(row[1])][-1:]
-            strays = [number for number, line in others if not is_header(line)]
+            # Some lists start with their number of lines.
+            strays = [number for number, line in others if not (is_header(line) or line.isdecimal())]
             return [Listing(path, name, (*header, *part), min(strays, default=None)) for name, part in splits.items()]
     return []
 

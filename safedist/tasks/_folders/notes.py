@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,18 @@ from safedist.tasks._files import composed
 from safedist.tasks._warnings import warn_about
 
 _NAMED = 10
+_LONGEST = 200
 
 
 @dataclass
 class Notes:
-    """`changed` holds what the first release read in another way, for those who resume a run that it began."""
+    """`held_out` says that the set has no split of its own."""
 
     root: Path
     layout: str = ""
     split: str = ""
     held_out: bool = False
     left_out: dict[str, list[object]] = field(default_factory=dict)
-    changed: list[str] = field(default_factory=list)
 
     def leave_out(self, what: str, places: Iterable[object], *, warn: bool = False) -> None:
         if found := list(places):
@@ -47,11 +48,25 @@ class Notes:
         return hashlib.sha256(os.fsencode(names)).hexdigest()[:8]
 
 
+def class_counts(
+    names: Sequence[str], splits: dict[str, list[Any]], classes_in: Callable[[Any], Iterable[Any]]
+) -> dict[str, dict[str, int]]:
+    """How often each class occurs in each split."""
+    counts = {split: Counter(int(label) for one in own for label in classes_in(one)) for split, own in splits.items()}
+    return {name: {split: own[label] for split, own in counts.items()} for label, name in enumerate(names)}
+
+
 def spread(items: Sequence[Any], most: int) -> list[Any]:
     """At most so many items, from the first on at even steps."""
     return list(items[:: -(-len(items) // most)]) if items else []
 
 
+def brief(value: object) -> str:
+    """A value from a file, cut to a length that suits a message."""
+    text = str(value)
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
+
+
 def some(names: Iterable[object], most: int = 6) -> str:
-    distinct = list(dict.fromkeys(str(name) or "." for name in names))
+    distinct = list(dict.fromkeys(brief(name) or "." for name in names))
     return ", ".join(distinct[:most]) + (f" and {len(distinct) - most:,} more" if len(distinct) > most else "")

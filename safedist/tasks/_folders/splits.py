@@ -1,5 +1,7 @@
 """Which images train and which validate: by lists, by folders, or else by holding some out."""
 
+import filecmp
+import os
 import random
 import re
 from collections import defaultdict
@@ -7,21 +9,21 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory, stem_key
-from safedist.tasks._folders.lists import Listing, cells, find_listings, named_listing, path_readings
+from safedist.tasks._folders.lists import Listing, find_listings, named_listing, path_readings
 from safedist.tasks._folders.names import HELD_OUT, is_split_word, kind_of, kinds_of_paths, terms, words
 from safedist.tasks._folders.notes import some
-from safedist.tasks._warnings import warn_about
+from safedist.tasks._warnings import warn
 
 T = TypeVar("T")
+Overlap = Literal["leave_out", "train"]
 EVERYTHING = "."
 _PLAIN_LISTS = ("train", "trainval", "val", "valid", "test")
 NOT_LISTS = frozenset({"log", "logs", "loss", "metrics", "notes", "readme", "result", "results", "scores"})
 _IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "rgb"})
-_PLAIN_WORD = re.compile(r"(train|val|test)(ing|id|idation)?\d*")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class SplitRule:
     """`train` and `val` name a list, a folder or a JSON file. Without a `seed`, the last images are held out.
 
     `keys` are the settings that hold those names, and `list_folder` is where Pascal VOC keeps this task's lists.
+    `overlap` says whether a picture that validates may train too.
     """
 
     train: str | None
@@ -38,6 +41,7 @@ class SplitRule:
     keys: tuple[str, str] = ("data.train_split", "data.val_split")
     list_folder: str = "main"
     validates: bool = True
+    overlap: Overlap = "leave_out"
 
     def __post_init__(self) -> None:
         if not 0 < self.val_share < 1:
@@ -155,14 +159,14 @@ class SplitLists:
     def _lists_images(self, listing: Listing) -> bool:
         if not listing.first_lines:
             return NOT_LISTS.isdisjoint(terms(listing.name))  # Reading it will say that it is empty.
-        return any(self._entry(line) or self.images_below(line) for line in listing.first_lines)
+        return any(self._entry(listing, line) or self.images_below(line) for line in listing.first_lines)
 
-    def _entry(self, line: str) -> str | None:
+    def _entry(self, listing: Listing, line: str) -> str | None:
         """What names an image on a line that may have other columns."""
         if self._inventory.has_image(line):
             return line
         paths = [path for reading in path_readings(line) for path in reading[:1]]
-        return next(filter(self._inventory.has_image, paths or cells(line)[:1]), None)
+        return next(filter(self._inventory.has_image, paths or listing.cells(line)[:1]), None)
 
     @cached_property
     def _by_folder(self) -> dict[str, list[Path]]:
@@ -183,8 +187,8 @@ class SplitLists:
         if listing is None:
             return []
         near, images = f"{self._inventory.folder_of(listing.path)}/{listing.name}", []
-        for number, line in listing.rows(lambda line: bool(self._entry(line) or self.images_below(line))):
-            entry = self._entry(line)
+        for number, line in listing.rows(lambda line: bool(self._entry(listing, line) or self.images_below(line))):
+            entry = self._entry(listing, line)
             whole_folder = [] if entry else self.images_below(line)
             entry = entry or next(iter(next(path_readings(line))), line)
             images += whole_folder or [self._inventory.image(entry, near, f"{listing.path}, line {number}")]
@@ -228,12 +232,10 @@ def _by_lists(
 ) -> tuple[list[Path], list[Path]]:
     train, val = lists.read(train_list), lists.read(val_list)
     used = [listing for listing in (train_list, val_list) if listing]
-    is_new = not all(_is_plain(listing) for listing in used) and not (rule.train or rule.val)
-    if is_new and (same := folders.agreeing(train, val, rule, exactly=used[0].path.suffix.lower() != ".csv")):
+    is_unusual = not all(_is_plain(listing) for listing in used) and not (rule.train or rule.val)
+    if is_unusual and (same := folders.agreeing(train, val, rule, exactly=used[0].path.suffix.lower() != ".csv")):
         return same
     inventory.notes.split = f"the lists {some(inventory.name_of(listing.path) for listing in used)}"
-    if is_new:
-        inventory.notes.changed.append(f"the split now comes from {inventory.notes.split}")
     for key, name, listing in zip(rule.keys, (rule.train, rule.val), (train_list, val_list), strict=True):
         if name and listing is None and not folders.named(name):
             raise SafedistError(
@@ -241,19 +243,15 @@ def _by_lists(
             )
     is_test = val_list is not None and not rule.val and kind_of(val_list.name) == "test"
     if is_test and train and set(val).isdisjoint(folders.named(EVERYTHING)):
-        inventory.notes.changed.append("the test list no longer validates, since its images have no labels")
-        val = []
+        val = []  # Its images have no labels.
     if rule.validates and (val_list is None or is_test):
         listed, kinds = set(train), ("val", "eval") if val_list else HELD_OUT
         in_folders = folders.named(rule.val) if rule.val else folders.held_out(kinds)
         if unlisted := [image for image in in_folders if image not in listed]:
             val = unlisted
             inventory.notes.split += f", and {some(map(inventory.folder_of, val), 3)} for validation"
-            inventory.notes.changed.append(f"the split now comes from {inventory.notes.split}")
     if train_list is None:
         others = {image for listing in lists.of_kind(*HELD_OUT) for image in lists.read(listing)}
-        if others - set(val):
-            inventory.notes.changed.append("the images of the test list no longer train")
         rest = folders.named(rule.train) if rule.train else folders.not_held_out(set(val) | others)
         train = [image for image in rest if image not in others]
     if train_list is None or (rule.train is None and kind_of(train_list.name) == "trainval"):
@@ -324,7 +322,6 @@ class _SplitFolders:
         others = [folder for folder in everything if folder not in taken]
         if not (rule.train or rule.val) and bool(train) != bool(val) and others:
             if is_class:
-                notes.changed.append(f"{some(train or val)} is now read as the folder of a class, not as a split")
                 return self._in(everything), []
             if train and rule.validates:
                 raise SafedistError(
@@ -341,8 +338,6 @@ class _SplitFolders:
                 f"out. Add a training split, or name one with {rule.keys[0]}."
             )
         notes.split = f"{some(train, 3)} for training, {some(val, 3)} for validation"
-        if not (rule.train or rule.val) and (set(train), set(val)) != _first_release_split(everything):
-            notes.changed.append(f"the split is now {notes.split}")
         notes.leave_out("test images", self._in(unused))
         notes.leave_out(
             "images in neither split", self._in(set(others) - set(train)), warn=not (rule.train or rule.val)
@@ -357,26 +352,51 @@ class _SplitFolders:
             )
 
 
-def _first_release_split(folders: list[str]) -> tuple[set[str], set[str]]:
-    """Only to tell those who resume its runs that the split has changed."""
+def training_only(
+    inventory: Inventory, train: list[T], val: list[T], image_of: Callable[[T], Path], overlap: Overlap, is_named: bool
+) -> list[T]:
+    """The training samples whose pictures do not validate. `is_named` says that a setting chose those that do."""
+    shared = _in_both(list(map(image_of, train)), list(map(image_of, val)), not inventory.notes.held_out)
+    if not shared:
+        return train
+    kept = [sample for sample in train if image_of(sample) not in shared]
+    # Naming the training split for validation asks for the scores on it.
+    if overlap == "train" or (is_named and not kept):
+        warn(f"these validation images also train, which flatters the scores ({len(shared):,}): {some(shared)}.")
+        return train
+    if not kept:
+        raise SafedistError(
+            f"data.root: every training image under {inventory.root} also validates ({inventory.notes.split}). "
+            "Give the two splits different images, or set data.overlap=train to score the images that trained."
+        )
+    inventory.notes.leave_out("training images that also validate", shared)
+    return kept
 
-    def named(kind: str) -> set[str]:
-        kinds = {one: {found[1] for found in map(_PLAIN_WORD.fullmatch, words(one)) if found} for one in folders}
-        return {folder for folder in folders if kinds[folder] == {kind} and "*" not in folder}
 
-    val = named("val") or named("test")
-    return named("train") or set(folders) - val, val
+def _in_both(train: list[Path], val: list[Path], copies: bool) -> dict[Path, None]:
+    """The training images that validate, and with `copies` those of which a copy of the same name does."""
+    validating, names = set(val), {path.name for path in val}
+    suspects = [path for path in train if path.name in names]
+    twins, wanted = defaultdict(list), {path.name for path in suspects}
+    for path in val:
+        if copies and path.name in wanted and (size := size_of(path)):
+            twins[path.name, size].append(path)
+    return dict.fromkeys(
+        path
+        for path in suspects
+        if path in validating
+        or any(filecmp.cmp(path, twin, shallow=False) for twin in twins.get((path.name, size_of(path)), ()))
+    )
 
 
-def account_for(
-    inventory: Inventory,
-    train: Iterable[Path],
-    val: Sequence[Path],
-    *others: Path,
-    what: str = "images in neither split",
-) -> None:
-    """Warns of images on both sides, and notes the images that are neither used nor yet noted as left out."""
-    seen: set[object] = set(train)
-    warn_about("these validation images also train, which flatters the scores", [path for path in val if path in seen])
-    seen.update(val, others, *inventory.notes.left_out.values())
+def size_of(path: Path) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0  # Its reader will say what is wrong.
+
+
+def account_for(inventory: Inventory, used: Iterable[Path], what: str = "images in neither split") -> None:
+    """Notes the images that are neither used nor yet noted as left out."""
+    seen = set[object](used).union(*inventory.notes.left_out.values())
     inventory.notes.leave_out(what, [image for image in inventory.images if image not in seen])

@@ -11,10 +11,12 @@ from PIL import Image
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._images import read_map
-from safedist.tasks._warnings import warn
 
 _SCALES = "1000 for millimetres, 256 for KITTI, 5000 for TUM RGB-D, 100 for centimetres"
-_STATED_SCALE = re.compile(rb"(?i)depth[_ ]?(?:scale|shift|(?:map)?_?factor)\W{1,6}(\d+\.?\d*(?:e-?\d+)?)")
+_STATED_SCALE = re.compile(
+    rb"(?i)depth[_ ]?(?:scale|shift|(?:map)?_?factor)\W{1,6}(\d{1,20}\.?\d{0,20}(?:e-?\d{1,2})?)"
+)
+_OVERRULE = "If the settings are right as they are, set data.check_depth_scale=false."
 _SATURATED = 2**16 - 1
 
 
@@ -58,15 +60,17 @@ class Scales:
         return depth
 
 
-def check_scale(inventory: Inventory, paths: Sequence[Path], scales: Scales, low: float, high: float) -> str:
-    """Warns where the maps make no sense in metres, and says how they are read."""
+def check_scale(
+    inventory: Inventory, paths: Sequence[Path], scales: Scales, low: float, high: float, check: bool = True
+) -> str:
+    """Says how the maps are read. With `check`, it refuses a scale at which they make no sense in metres."""
     readings: dict[tuple[float, str], list[np.ndarray]] = {}
     for path in paths:
         stored = read_map(path)
         scale, key = scales.of(stored, path)
         depth = scales.metres(stored, path)
         readings.setdefault((scale, key), []).append(depth[(depth > 0) & (depth != _SATURATED / scale)][::7])
-    for (scale, key), found in readings.items():
+    for (scale, key), found in readings.items() if check else ():
         depth = np.concatenate(found)
         if not ((depth >= low) & (depth <= high)).any() and len(readings) == 1:
             continue  # The caller refuses these.
@@ -74,10 +78,10 @@ def check_scale(inventory: Inventory, paths: Sequence[Path], scales: Scales, low
         outside = np.mean((depth < low) | (depth > high)) if depth.size else 0
         if outside > 0.05 or far < high / 10:
             problem = f"{outside:.0%} of the readings lie outside" if outside > 0.05 else "they fill little of"
-            warn(
+            raise SafedistError(
                 f"at {key}={scale:g}, the depths under {inventory.root} run from {near:.3g} to {far:.3g} m, and "
                 f"{problem} the range of {low:g} to {high:g} m. Set {key} to the stored value of one metre "
-                f"({_SCALES}), or change data.min_depth and data.max_depth."
+                f"({_SCALES}), or change data.min_depth and data.max_depth. {_OVERRULE}"
             )
         if key == "data.depth_scale":
             _compare_with_stated(inventory, scale)
@@ -85,14 +89,13 @@ def check_scale(inventory: Inventory, paths: Sequence[Path], scales: Scales, low
 
 
 def _compare_with_stated(inventory: Inventory, scale: float) -> None:
-    """Cameras' files give the scale in units of their own, so they can raise a doubt but not settle it."""
+    """Cameras' files give the scale in units of their own, so they can contradict it but not settle it."""
     files = sorted(inventory.files(".json", ".txt", ".yaml", ".yml"), key=lambda path: len(path.parts))
     for path in files[:50]:
         with path.open("rb") as file:
             found = _STATED_SCALE.search(file.read(2**16))
         if found and not np.isclose(float(found[1]), [scale, 1 / scale, 1000 / scale], rtol=0.01).any():
-            warn(
+            raise SafedistError(
                 f"{path} gives a depth scale of {found[1].decode()}, but data.depth_scale is {scale:g}. "
-                "Set data.depth_scale to the stored value of one metre."
+                f"Set data.depth_scale to the stored value of one metre. {_OVERRULE}"
             )
-            return

@@ -7,12 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from safedist import SafedistError
-from safedist.tasks._folders.class_tables import class_name
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.names import kinds_in, words
+from safedist.tasks._folders.notes import brief
 from safedist.tasks._folders.splits import EVERYTHING, choose_paths, split_images
 from safedist.tasks._warnings import warn_about
-from safedist.tasks.detection.records import Box, Reading, Record, Splits, checked_size, numbers, read_json
+from safedist.tasks.detection.records import (
+    Box,
+    Reading,
+    Record,
+    Splits,
+    around,
+    checked_name,
+    checked_size,
+    numbers,
+    read_json,
+    rectangle,
+    turned,
+)
 
 # COCO's own download holds these beside the boxes.
 _OTHER_TASKS = frozenset({"captions", "keypoints", "stuff", "panoptic", "densepose"})
@@ -76,8 +88,6 @@ def _split_one_file(reading: Reading, records: list[Record], names: list[str]) -
     for record in records:
         by_image[record.image].append(record)
     train, val = split_images(inventory, lambda: list(by_image), reading.rule, class_names=names)
-    if not inventory.notes.held_out:
-        inventory.notes.changed.append(f"the images of the one COCO file are now split by {inventory.notes.split}")
     inventory.notes.leave_out(
         "listed images that the COCO file lacks", [one for one in train + val if one not in by_image], warn=True
     )
@@ -100,29 +110,42 @@ def _read(path: Path, reading: Reading, category_ids: dict[str, int]) -> list[Re
 
     shape = "segmentation" if reading.outlines else "bbox"
     for index, item in enumerate(_entries(content, "annotations", ("image_id", "category_id", shape), path)):
-        place = f"{path}, annotation {item.get('id', f'at index {index}')}"
+        place = f"{path}, annotation {brief(item.get('id', f'at index {index}'))}"
         for key, known in (("image_id", boxes), ("category_id", labels)):
             if _id(item[key]) not in known:
-                raise SafedistError(f"{place}: the file does not list the {key} {item[key]}. Add it, or remove this.")
+                raise SafedistError(
+                    f"{place}: the file does not list the {key} {brief(item[key])}. Add it, or remove this."
+                )
         crowd = item.get("iscrowd") in (1, "1", "true")
-        corners, outline = (_EVERYWHERE, item[shape]) if reading.outlines else (_corners(item[shape], place), None)
-        boxes[_id(item["image_id"])].append(Box(corners, labels[_id(item["category_id"])], place, crowd, outline))
+        corners, outline = (_EVERYWHERE, item[shape]) if reading.outlines else (_corners(item, place), None)
+        box = Box(corners, labels[_id(item["category_id"])], place, crowd, outline, area=_area(item.get("area")))
+        boxes[_id(item["image_id"])].append(box)
 
     records = []
     # pycocotools settles equal scores by image id.
     for image in sorted(images, key=lambda image: _order(image["id"])):
-        place = f"{path}, image {image['id']}"
+        place = f"{path}, image {brief(image['id'])}"
         file = inventory.image(str(image["file_name"]), inventory.name_of(path), place)
         size = checked_size(file, image.get("width"), image.get("height"), place)
         records.append(reading.record(file, size, boxes[_id(image["id"])]))
     return records
 
 
-def _corners(bbox: Any, place: str) -> tuple[float, ...]:
+def _corners(item: dict[str, Any], place: str) -> tuple[float, ...]:
+    bbox, attributes = item["bbox"], item.get("attributes")
     if not isinstance(bbox, list) or len(bbox) != 4:
-        raise SafedistError(f"{place}: bbox is {bbox!r}. Write [x, y, width, height], or remove this.")
+        raise SafedistError(f"{place}: bbox is {brief(repr(bbox))}. Write [x, y, width, height], or remove this.")
     x, y, width, height = numbers(bbox, place, "bbox")
-    return x, y, x + width, y + height
+    corners = x, y, x + width, y + height
+    # CVAT writes a turned box as it lay before the turn. The box of an outline is around that outline already.
+    if isinstance(attributes, dict) and attributes.get("rotation") and not item.get("segmentation"):
+        return tuple(around(turned(rectangle(*corners), *numbers([attributes["rotation"]], place, "rotation"))))
+    return corners
+
+
+def _area(stated: Any) -> float:
+    """Tools that know no area write 0, or leave it out."""
+    return float(stated) if isinstance(stated, int | float) and 0 < stated < 1e10 else math.nan
 
 
 def _entries(content: Any, key: str, fields: tuple[str, ...], path: Path) -> list[dict[str, Any]]:
@@ -139,10 +162,10 @@ def _entries(content: Any, key: str, fields: tuple[str, ...], path: Path) -> lis
 def _labels(categories: list[dict[str, Any]], category_ids: dict[str, int], path: Path) -> dict[int | str, int]:
     """The class of each of this file's category ids. New names are added to `category_ids`."""
     _refuse_repeated_ids(categories, "categories", path)
-    uses = Counter(class_name(category["name"]) for category in categories)
+    uses = Counter(checked_name(category["name"], path) for category in categories)
     labels = {}
     for category in sorted(categories, key=lambda category: _order(category["id"])):
-        number, name = _id(category["id"]), class_name(category["name"])
+        number, name = _id(category["id"]), checked_name(category["name"], path)
         if uses[name] > 1 or not name:
             name = f"{name} ({number})".strip()
         free = isinstance(number, int) and number not in category_ids.values()
@@ -154,13 +177,13 @@ def _labels(categories: list[dict[str, Any]], category_ids: dict[str, int], path
 def _refuse_repeated_ids(entries: list[dict[str, Any]], key: str, path: Path) -> None:
     for repeated, count in Counter(_id(entry["id"]) for entry in entries).most_common(1):
         if count > 1:
-            raise SafedistError(f"{path}: {count} {key} have the id {repeated}. Give each its own.")
+            raise SafedistError(f"{path}: {count} {key} have the id {brief(repeated)}. Give each its own.")
 
 
 def _id(value: Any) -> int | str:
     """7, 7.0 and "7" are one id."""
     text = str(value).strip().removesuffix(".0")
-    return int(text) if text.isdecimal() else text
+    return int(text) if text.isdecimal() and len(text) < 100 else text
 
 
 def _order(value: Any) -> tuple[bool, int | str]:

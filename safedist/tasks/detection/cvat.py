@@ -1,7 +1,5 @@
 """Reading "CVAT for images": XML files that each hold many images."""
 
-import cmath
-import math
 import re
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +10,7 @@ from safedist import SafedistError
 from safedist.tasks._folders.class_tables import class_name
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.names import kind_of, kinds_of_paths
+from safedist.tasks._folders.notes import brief
 from safedist.tasks._folders.splits import split_images
 from safedist.tasks.detection.records import (
     Box,
@@ -19,6 +18,7 @@ from safedist.tasks.detection.records import (
     Record,
     Splits,
     around,
+    checked_name,
     checked_size,
     ellipse,
     numbered_from_one,
@@ -26,6 +26,7 @@ from safedist.tasks.detection.records import (
     read_xml,
     rectangle,
     run_lengths,
+    turned,
 )
 
 _SHAPES = ("box", "polygon", "ellipse", "mask")
@@ -43,8 +44,8 @@ def read_cvat(reading: Reading, files: list[Path]) -> Splits:
     inventory, trees = reading.inventory, {path: read_xml(path) for path in files}
     listed = [name.text for tree in trees.values() for name in tree.findall("meta//labels/label/name")]
     used = {
-        class_name(shape.get("label", ""))
-        for tree in trees.values()
+        checked_name(shape.get("label", ""), path)
+        for path, tree in trees.items()
         for shape in tree.findall("image/*")
         if shape.tag in _SHAPES
     }
@@ -56,7 +57,7 @@ def read_cvat(reading: Reading, files: list[Path]) -> Splits:
             raise SafedistError(f"{path} holds the tracks of a video. Export it again as 'CVAT for images'.")
         own_subset = tree.findtext("meta/task/subset") or tree.findtext("meta/job/subset") or ""
         for element in tree.findall("image"):
-            place = f"{path}, image {element.get('name')}"
+            place = f"{path}, image {brief(element.get('name'))}"
             subset = element.get("subset") or (own_subset if kind_of(own_subset) else path.stem)
             image = inventory.image(element.get("name", ""), f"{inventory.folder_of(path)}/{subset}", place)
             if image in records:
@@ -107,10 +108,5 @@ def _box(shape: ElementTree.Element, label: int, size: tuple[int, int], place: s
             if shape.tag == "box"
             else ellipse(*read("cx", "cy", "rx", "ry"))
         )
-        points = _turned(points, *read("rotation")) if shape.get("rotation") else points
+        points = turned(points, *read("rotation")) if shape.get("rotation") else points
     return Box(around(points), label, place, outline=[points])
-
-
-def _turned(points: list[float], degrees: float) -> list[float]:
-    plane = np.array(points).view(complex)
-    return ((plane - plane.mean()) * cmath.rect(1, math.radians(degrees)) + plane.mean()).view(float).tolist()

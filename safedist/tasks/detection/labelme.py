@@ -18,6 +18,7 @@ from safedist.tasks.detection.records import (
     Record,
     Splits,
     around,
+    checked_name,
     checked_size,
     ellipse,
     numbers,
@@ -50,16 +51,28 @@ def read_labelme(reading: Reading, files: list[Path]) -> Splits:
         thin = [place for place, shape in found if shape.get("shape_type") in _WITHOUT_AREA]
         inventory.notes.leave_out("points and lines", thin)
         shapes[path] = [(place, shape) for place, shape in found if place not in thin]
-    used = {class_name(shape["label"]) for found in shapes.values() for _, shape in found}
+    used = {checked_name(shape["label"], place) for found in shapes.values() for place, shape in found}
     names = object_classes(inventory, reading.class_file, used)
 
     def record(image: Path) -> Record:
         path = labels.get(image)
         width, height = contents[path]["size"] if path else (0, 0)
         size = checked_size(image, width, height, str(path))
-        return reading.record(image, size, [_box(shape, names, size, place) for place, shape in shapes[path]])
+        boxes = [_box(shape, names, size, place) for place, shape in shapes[path]]
+        groups = [shape.get("group_id") for _, shape in shapes[path]]
+        return reading.record(image, size, boxes if reading.outlines else _objects(boxes, groups))
 
     return reading.splits(labels, names, record, "JSON file")
+
+
+def _objects(boxes: list[Box], groups: list[Any]) -> list[Box]:
+    """Shapes of one class and one group are the parts of one object, as of a bench that someone stands before."""
+    objects: dict[object, Box] = {}
+    for number, (box, group) in enumerate(zip(boxes, groups, strict=True)):
+        key = number if group in (None, "") else (box.label, str(group))
+        first = objects.get(key, box)
+        objects[key] = first._replace(corners=around([*first.corners, *box.corners]))
+    return list(objects.values())
 
 
 def _content(path: Path) -> dict[str, Any]:

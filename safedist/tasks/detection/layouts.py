@@ -1,17 +1,20 @@
 """Recognising the format of a data set's labels, and reading them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory
-from safedist.tasks._folders.splits import account_for
+from safedist.tasks._folders.splits import account_for, training_only
 from safedist.tasks._warnings import warn_about
 from safedist.tasks.detection import coco, cvat, labelme, tables, voc, yolo
-from safedist.tasks.detection.records import Reading, Splits
+from safedist.tasks.detection.records import Reading, Splits, without_ignored_classes
 
-Layout = Literal["auto", "coco", "voc", "yolo", "cvat", "labelme", "csv"]
+_Name = Literal["coco", "voc", "yolo", "cvat", "labelme", "csv"]
+# Of a list, the first that the folder has is read.
+Layout = Literal["auto"] | _Name | list[_Name]
 
 
 class _Format(NamedTuple):
@@ -34,7 +37,6 @@ def _is_coco(inventory: Inventory, path: Path) -> bool:
     return coco.mentions(path, b'"annotations"')
 
 
-# Where a folder holds several, the first is read.
 _FORMATS = {
     "voc": _Format("VOC XML files", lambda inventory: inventory.files(".xml"), _is_voc, voc.read_voc),
     "yolo": _Format("YOLO text files", yolo.label_files, _is_yolo, yolo.read_yolo),
@@ -66,7 +68,7 @@ def _is_mask_folder(name: str) -> bool:
     return name.lower() in ("masks", "segmentations")
 
 
-def read_splits(reading: Reading, layout: str) -> Splits:
+def read_splits(reading: Reading, layout: Layout, among: Sequence[str] = tuple(_FORMATS)) -> Splits:
     inventory, root = reading.inventory, reading.inventory.root
     if not inventory.images:
         raise SafedistError(f"data.root: {root} holds no images. Give the folder that holds both images and labels.")
@@ -75,8 +77,13 @@ def read_splits(reading: Reading, layout: str) -> Splits:
         inventory.notes.layout = "rows in the order of data.columns"
         splits = tables.read_tables(reading, files)
     else:
-        name, files = _recognise(inventory, list(_FORMATS) if layout == "auto" else [layout])
+        name, files = _recognise(inventory, layout, among)
         splits = _FORMATS[name].read(reading, files)
+    if not reading.outlines:
+        splits = without_ignored_classes(splits)
+    rule = reading.rule
+    train = training_only(inventory, splits.train, splits.val, lambda one: one.image, rule.overlap, bool(rule.val))
+    splits = replace(splits, train=train)
 
     warn_about("these boxes have no area inside their image, and are dropped", reading.dropped)
     inventory.notes.leave_out("boxes without area", reading.dropped)
@@ -86,14 +93,14 @@ def read_splits(reading: Reading, layout: str) -> Splits:
         raise SafedistError(f"data.root: the validation split under {root} has no images. Add some, or remove it.")
     if splits.val and all(record.crowds.all() for record in splits.val):
         warn_about("no validation image has an object, so every score will be 0", [root])
-    account_for(inventory, [record.image for record in splits.train], [record.image for record in splits.val])
+    account_for(inventory, (record.image for record in splits.train + splits.val))
     return splits
 
 
-def require_labels(reading: Reading, layout: str) -> None:
+def require_labels(reading: Reading, layout: Layout) -> None:
     """Before the images are paired, since no choice among them would help without labels."""
     if not reading.columns:
-        _nearest_format(reading.inventory, list(_FORMATS) if layout == "auto" else [layout])
+        _nearest_format(reading.inventory, _wanted(layout, list(_FORMATS)))
 
 
 def formats_in(inventory: Inventory, names: list[str]) -> dict[str, list[Path]]:
@@ -102,12 +109,26 @@ def formats_in(inventory: Inventory, names: list[str]) -> dict[str, list[Path]]:
     return {name: own for name, own in files.items() if any(_FORMATS[name].is_own(inventory, path) for path in own)}
 
 
-def _recognise(inventory: Inventory, wanted: list[str]) -> tuple[str, list[Path]]:
+def _wanted(layout: Layout, among: Sequence[str]) -> list[str]:
+    if not layout:
+        raise SafedistError("data.layout is empty. Name a format, or set it to auto.")
+    return list(among) if layout == "auto" else [layout] if isinstance(layout, str) else list(layout)
+
+
+def _recognise(inventory: Inventory, layout: Layout, among: Sequence[str]) -> tuple[str, list[Path]]:
+    wanted = _wanted(layout, among)
     found = formats_in(inventory, wanted) or _nearest_format(inventory, wanted)
     name, *others = found
+    if others and layout == "auto":
+        examples = {
+            one: next(path for path in own if _FORMATS[one].is_own(inventory, path)) for one, own in found.items()
+        }
+        raise SafedistError(
+            f"data.root: {inventory.root} has labels in {len(found)} formats, which need not agree. Choose one with "
+            + " or ".join(f"data.layout={one} ({inventory.name_of(path)})" for one, path in examples.items())
+            + "."
+        )
     inventory.notes.layout = _FORMATS[name].title.removesuffix(" file").removesuffix(" files")
-    if others:
-        inventory.notes.layout += f" (data.layout={others[0]} would read the {_FORMATS[others[0]].title})"
     return name, found[name]
 
 

@@ -1,11 +1,13 @@
 """What every layout is read into: images with checked boxes."""
 
+import cmath
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,22 +16,30 @@ from PIL import Image
 
 from safedist import SafedistError
 from safedist.tasks._files import read_text
-from safedist.tasks._folders.class_tables import AUTO
+from safedist.tasks._folders.class_tables import AUTO, LONGEST_NAME, ClassRow, class_name
 from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.notes import brief, some
 from safedist.tasks._folders.splits import SplitRule, split_images
 from safedist.tasks._images import image_size
 from safedist.tasks._warnings import warn_about
 
 # As in COCO: polygons, each with its x and y in turn, or a dict of run lengths.
 Outline = list[list[float]] | dict[str, Any]
+Unlabelled = Literal["background", "leave_out"]
+_LARGEST_NUMBER = 2**31 - 1
 
 
 class Box(NamedTuple):
+    """A `crowd` does not train. One that is `difficult` is a single object, which is scored by Pascal VOC's rule."""
+
     corners: Sequence[float]
     label: int
     place: str
     crowd: bool = False
     outline: Outline | None = None
+    difficult: bool = False
+    area: float = math.nan
+    """Of the object itself, where the labels give it. COCO sorts objects into sizes by this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +50,8 @@ class Record:
     boxes: np.ndarray
     labels: np.ndarray
     crowds: np.ndarray
+    difficult: np.ndarray
+    areas: np.ndarray
     outlines: tuple[Box, ...] = ()
 
 
@@ -62,6 +74,7 @@ class Reading:
     class_file: str | None = AUTO
     columns: Sequence[str] | None = None
     outlines: bool = False
+    unlabelled: Unlabelled | None = None
     dropped: list[str] = field(default_factory=list)
 
     def record(self, image: Path, size: tuple[int, int], boxes: Iterable[Box]) -> Record:
@@ -78,10 +91,14 @@ class Reading:
             np.array([box.corners for box in kept], dtype=np.float64).reshape(-1, 4),
             np.array([box.label for box in kept], dtype=np.int64),
             np.array([box.crowd for box in kept], dtype=bool),
+            np.array([box.difficult for box in kept], dtype=bool),
+            np.array([box.area for box in kept], dtype=np.float64),
             tuple(kept) if self.outlines else (),
         )
 
-    def split(self, labelled: Collection[Path], names: Collection[str]) -> tuple[list[Path], list[Path]]:
+    def split(
+        self, labelled: Collection[Path], names: Collection[str], kind: str | None = None
+    ) -> tuple[list[Path], list[Path]]:
         """An image without labels shows no objects, but a folder of them is something else, such as earlier results."""
 
         def beside_labelled() -> list[Path]:
@@ -92,21 +109,65 @@ class Reading:
             self.inventory.notes.leave_out("images in folders without labels", others)
             return [image for image in images if image.parent in folders]
 
-        return split_images(self.inventory, beside_labelled, self.rule, class_names=names)
+        train, val = split_images(self.inventory, beside_labelled, self.rule, class_names=names)
+        return self.less_unlabelled(train, val, labelled, kind)
 
     def splits(
         self, labelled: Collection[Path], names: list[str], record: Callable[[Path], Record], kind: str | None = None
     ) -> Splits:
         """For formats that give their classes by name. `kind` is the file that each image should have."""
-        train, val = self.split(labelled, names)
-        if kind:
-            unlabelled = [image for image in train + val if image not in labelled]
-            warn_about(f"these images have no {kind}, and are taken to show no objects", unlabelled)
+        train, val = self.split(labelled, names, kind)
         return numbered_from_one(list(map(record, train)), list(map(record, val)), names)
+
+    def less_unlabelled(
+        self, train: list[Path], val: list[Path], labelled: Collection[Path], kind: str | None
+    ) -> tuple[list[Path], list[Path]]:
+        """Where a tool writes a file of this `kind` even for an empty image, one without it may not be done yet."""
+        lacking = [image for image in train + val if image not in labelled]
+        if not lacking or self.unlabelled == "background" or not (kind or self.unlabelled):
+            return train, val
+        if self.unlabelled is None:
+            raise SafedistError(
+                f"data.root: {len(lacking):,} of the images have no {kind}: {some(lacking, 3)}. Set "
+                "data.unlabelled=background if they show no objects, or data.unlabelled=leave_out if they are not "
+                "labelled yet."
+            )
+        self.inventory.notes.leave_out("images without labels", lacking)
+        return [image for image in train if image in labelled], [image for image in val if image in labelled]
 
 
 def numbered_from_one(train: list[Record], val: list[Record], names: list[str]) -> Splits:
     return Splits(train, val, names, list(range(1, len(names) + 1)))
+
+
+def without_ignored_classes(splits: Splits) -> Splits:
+    """A box of a class such as `__ignore__` becomes a crowd of every other class: it neither trains nor scores."""
+    kept = np.array([not ClassRow(name).is_ignored for name in splits.class_names], bool)
+    if kept.all():
+        return splits
+    labels, count = kept.cumsum() - 1, int(kept.sum())
+
+    def converted(record: Record) -> Record:
+        own = kept[record.labels]
+        regions = record.boxes[~own]
+        marks = np.ones(len(regions) * count, bool)
+        return Record(
+            record.image,
+            np.concatenate([record.boxes[own], regions.repeat(count, axis=0)]),
+            np.concatenate([labels[record.labels[own]], np.tile(np.arange(count), len(regions))]),
+            np.concatenate([record.crowds[own], marks]),
+            np.concatenate([record.difficult[own], ~marks]),
+            np.concatenate([record.areas[own], np.full(len(marks), np.nan)]),
+        )
+
+    train, val = (list(map(converted, side)) for side in (splits.train, splits.val))
+    return Splits(train, val, list(compress(splits.class_names, kept)), list(compress(splits.category_ids, kept)))
+
+
+def checked_name(value: Any, place: object) -> str:
+    if len(name := class_name(value)) > LONGEST_NAME:
+        raise SafedistError(f"{place}: the class {brief(name)} has over {LONGEST_NAME} characters. Shorten it.")
+    return name
 
 
 def read_json(path: Path) -> Any:
@@ -136,6 +197,12 @@ def rectangle(left: float, top: float, right: float, bottom: float) -> list[floa
     return [left, top, right, top, right, bottom, left, bottom]
 
 
+def turned(points: list[float], degrees: float) -> list[float]:
+    """Clockwise around their centre, as CVAT turns a shape."""
+    plane = np.array(points, float).view(complex)
+    return ((plane - plane.mean()) * cmath.rect(1, math.radians(degrees)) + plane.mean()).view(float).tolist()
+
+
 def ellipse(x: float, y: float, x_radius: float, y_radius: float) -> list[float]:
     angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
     return np.stack([x + x_radius * np.cos(angles), y + y_radius * np.sin(angles)], axis=1).ravel().tolist()
@@ -153,11 +220,11 @@ def numbers(values: Iterable[Any], place: str, expected: str) -> list[float]:
     try:
         # No layout groups thousands, so a comma is the decimal mark of the labelling tool's locale.
         parsed = [float(value.replace(",", ".") if isinstance(value, str) else value) for value in values]
-        if all(map(math.isfinite, parsed)):
+        if all(abs(number) <= _LARGEST_NUMBER for number in parsed):
             return parsed
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
-    raise SafedistError(f"{place}: expected numbers for {expected}, but found {values}. Correct or remove it.")
+    raise SafedistError(f"{place}: expected numbers for {expected}, but found {brief(values)}. Correct or remove it.")
 
 
 def checked_size(image: Path, width: Any, height: Any, place: str) -> tuple[int, int]:
@@ -165,9 +232,9 @@ def checked_size(image: Path, width: Any, height: Any, place: str) -> tuple[int,
     size = image_size(image)
     stated = numbers([width or 0, height or 0], place, "the image's width and height")
     if all(stated) and tuple(stated) != size:
-        turned = " (or remove its EXIF rotation, which the labelling tool ignored)" * (tuple(stated) == size[::-1])
+        rotated = " (or remove its EXIF rotation, which the labelling tool ignored)" * (tuple(stated) == size[::-1])
         raise SafedistError(
             f"{place} gives the size {stated[0]:g}x{stated[1]:g}, but {image} is {size[0]}x{size[1]}, so the boxes "
-            f"may not fit. Use the image that was labelled{turned}, or correct the size."
+            f"may not fit. Use the image that was labelled{rotated}, or correct the size."
         )
     return size

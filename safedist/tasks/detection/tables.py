@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safedist import SafedistError
-from safedist.tasks._folders.class_tables import class_name, find_class_table, object_classes
+from safedist.tasks._folders.cells import filled
+from safedist.tasks._folders.class_tables import find_class_table, object_classes
 from safedist.tasks._folders.inventory import Inventory
-from safedist.tasks._folders.lists import Listing, cells, cut_paths, separator_of
+from safedist.tasks._folders.lists import Listing, cut_paths
 from safedist.tasks._folders.names import terms
+from safedist.tasks._folders.notes import brief, some
 from safedist.tasks._images import image_size
-from safedist.tasks.detection.records import Box, Reading, Record, Splits, around, checked_size, numbers
+from safedist.tasks.detection.records import Box, Reading, Record, Splits, around, checked_name, checked_size, numbers
 
 # Each meaning with its spellings, the likeliest first.
 _COLUMNS = {
@@ -33,7 +35,8 @@ _COLUMNS = {
     "imageheight": "imageheight imgheight",
     "bbox": "bbox",
     "score": "score",
-    "crowd": "iscrowd isgroupof difficult",
+    "crowd": "iscrowd isgroupof",
+    "difficult": "difficult",
     **{f"{axis}{number}": f"{axis}{number}" for axis in "xy" for number in "1234"},
 }
 _FORMS = (
@@ -73,8 +76,8 @@ def table_files(inventory: Inventory) -> list[Path]:
     """CSV files that have the columns of a box, or an image and four numbers on their first row."""
 
     def has_boxes(path: Path) -> bool:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            rows = [cells(file.readline(2**12).strip()) or [""] for _ in range(5)]
+        table = Listing(path, path.stem)
+        rows = list(map(table.cells, table.first_lines[:5]))
         counts = [
             sum(bool(re.fullmatch(r"-?[\d.]+", cell)) for cell in row) for row in rows if cut_paths(",".join(row))[0]
         ]
@@ -116,10 +119,8 @@ def read_tables(reading: Reading, files: list[Path]) -> Splits:
         size = checked_size(image, *_stated_size(listed[0]), listed[0].place) if listed else image_size(image)
         scale = size * 2 if are_shares else (1, 1, 1, 1)
         corners = [[value * side for value, side in zip(_corners(row), scale, strict=True)] for row in listed]
-        crowds = [row.fields.get("crowd", "").lower() in ("1", "true") for row in listed]
-        found = zip(corners, listed, crowds, strict=True)
         return reading.record(
-            image, size, [Box(own, labels[_class_of(row)], row.place, crowd) for own, row, crowd in found]
+            image, size, [_box(row, own, labels[_class_of(row)]) for row, own in zip(listed, corners, strict=True)]
         )
 
     if are_shares and any(row.form[0] in ("x", "bbox") for row in every):
@@ -130,16 +131,21 @@ def read_tables(reading: Reading, files: list[Path]) -> Splits:
     return reading.splits(rows, names, record)
 
 
+def _box(row: _Row, corners: list[float], label: int) -> Box:
+    crowd, difficult = (row.fields.get(flag, "").lower() in ("1", "1.0", "true") for flag in ("crowd", "difficult"))
+    return Box(corners, label, row.place, crowd or difficult, difficult=difficult and not crowd)
+
+
 def _rows(path: Path, columns: Sequence[str] | None) -> Iterator[_Row]:
-    lines = Listing(path, path.stem).lines
-    headers = [index for index, (_, line) in enumerate(lines[:5]) if _form(_positions(cells(line)))]
+    table = Listing(path, path.stem)
+    lines = table.lines
+    headers = [index for index, (_, line) in enumerate(lines[:5]) if _form(_positions(table.cells(line)))]
     if not lines or not (headers or columns):
         if lines:
             raise SafedistError(f"{path} has no row of column names. Add one, or name them in order, {_EXAMPLE}.")
         return
     header_line = lines[headers[0] if headers else -1][1]
-    separator = separator_of(header_line)
-    positions = _positions(columns or cells(header_line, separator))
+    positions = _positions(columns or table.cells(header_line))
     if not (form := _form(positions)):
         raise SafedistError(
             f"data.columns is {list(columns or ())}, which holds no box. Name xmin, ymin, xmax and ymax; or x, y, w "
@@ -148,7 +154,7 @@ def _rows(path: Path, columns: Sequence[str] | None) -> Iterator[_Row]:
     for number, line in lines[headers[0] + 1 :] if headers else lines:
         if line == header_line and headers:
             continue
-        row = line.split() if separator == " " else cells(line, separator)
+        row = list(map(filled, table.cells(line)))
         fields = {meaning: row[position] if position < len(row) else "" for meaning, position in positions.items()}
         yield _Row(fields, form, f"{path}, line {number}")
 
@@ -164,7 +170,7 @@ def _is_object(row: _Row, inventory: Inventory) -> bool:
 
 
 def _class_of(row: _Row) -> str:
-    if not (name := class_name(row.fields.get("class", _ONLY_CLASS))):
+    if not (name := checked_name(row.fields.get("class", _ONLY_CLASS), row.place)):
         raise SafedistError(f"{row.place} has no class. Give it one, or remove it.")
     return name
 
@@ -182,8 +188,8 @@ def _classes(reading: Reading, used: set[str]) -> tuple[list[str], dict[str, int
     starts_unknown = table.rows[0].value is None and "0" not in used and not table.rows[0].is_background
     if starts_unknown or not {int(name) for name in used} <= set(values):
         raise SafedistError(
-            f"the boxes have the class numbers {sorted(map(int, used))}, and {table.path} does not tell which is "
-            f"which. Put each number before its name, as in `1 {table.rows[0].name}`."
+            f"the boxes have the class numbers {some(sorted(map(int, used)), 20)}, and {table.path} does not tell "
+            f"which is which. Put each number before its name, as in `1 {table.rows[0].name}`."
         )
     return [row.name for row in table.rows], {name: values.index(int(name)) for name in used}
 
@@ -196,7 +202,7 @@ def _numbers(row: _Row) -> list[float]:
         ", ".join(row.form),
     )
     if len(values) not in (4, 8) or (len(written) == 1 and len(values) != 4):
-        raise SafedistError(f"{row.place}: bbox is {written[0]}. Write [x, y, width, height], or remove this.")
+        raise SafedistError(f"{row.place}: bbox is {brief(written[0])}. Write [x, y, width, height], or remove this.")
     return values
 
 

@@ -8,7 +8,17 @@ from xml.etree import ElementTree
 
 from safedist import SafedistError
 from safedist.tasks._folders.class_tables import class_name, object_classes
-from safedist.tasks.detection.records import Box, Reading, Record, Splits, around, checked_size, numbers, read_xml
+from safedist.tasks.detection.records import (
+    Box,
+    Reading,
+    Record,
+    Splits,
+    around,
+    checked_name,
+    checked_size,
+    numbers,
+    read_xml,
+)
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -21,8 +31,8 @@ def read_voc(reading: Reading, files: list[Path]) -> Splits:
         (path, path.stem if inventory.has_stem(path.stem) else _text(tree, "filename") or path.stem)
         for path, tree in trees.items()
     )
-    used = {class_name(_text(item, "name")) for tree in trees.values() for item in tree.findall("object")} - {""}
-    names = object_classes(inventory, reading.class_file, used)
+    used = {checked_name(_text(item, "name"), path) for path, tree in trees.items() for item in tree.findall("object")}
+    names = object_classes(inventory, reading.class_file, used - {""})
 
     def record(image: Path) -> Record:
         path = labels.get(image)
@@ -43,8 +53,8 @@ def _box(item: ElementTree.Element, names: list[str], place: str) -> Box:
     if not name:
         raise SafedistError(f"{place} has no <name>. Give it its class, or remove it.")
     corners = _corners(item, place)
-    # VOC neither rewards nor punishes a difficult object, which is how COCO scores a crowd.
-    return Box(corners, names.index(name), place, crowd=_text(item, "difficult").lower() in ("1", "1.0", "true"))
+    difficult = _text(item, "difficult").lower() in ("1", "1.0", "true")
+    return Box(corners, names.index(name), place, crowd=difficult, difficult=difficult)
 
 
 def _corners(item: ElementTree.Element, place: str) -> list[float]:

@@ -8,11 +8,11 @@ from typing import Any
 
 from safedist import SafedistError
 from safedist.tasks._files import read_lines
-from safedist.tasks._folders.class_tables import AUTO, class_name, find_class_table
+from safedist.tasks._folders.class_tables import AUTO, find_class_table
 from safedist.tasks._folders.inventory import Inventory
+from safedist.tasks._folders.notes import brief
 from safedist.tasks._images import image_size
-from safedist.tasks._warnings import warn
-from safedist.tasks.detection.records import Box, Reading, Record, Splits, around, numbers
+from safedist.tasks.detection.records import Box, Reading, Record, Splits, around, checked_name, numbers
 from safedist.tasks.detection.yolo_settings import find_settings, own_split
 
 _ROW = "`class x_centre y_centre width height`"
@@ -34,7 +34,10 @@ def read_yolo(reading: Reading, files: list[Path]) -> Splits:
     inventory = reading.inventory
     labels = inventory.pair((path, path.stem) for path in files)
     settings_file, settings = find_settings(inventory)
-    names = [class_name(name) or str(label) for label, name in enumerate(_names(reading, settings))]
+    names = [
+        checked_name(name, settings_file or inventory.root) or str(label)
+        for label, name in enumerate(_names(reading, settings))
+    ]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise SafedistError(
             f"the class list of {inventory.root} has {repeated[0]!r} twice. Give each class its own name."
@@ -47,14 +50,12 @@ def read_yolo(reading: Reading, files: list[Path]) -> Splits:
         return reading.record(image, size, [rows.box(line, size, f"{path}, line {number}") for number, line in lines])
 
     own = own_split(reading, settings_file, settings, {image.parent for image in labels}) if settings_file else None
-    images = own or reading.split(labels, names)
+    images = reading.less_unlabelled(*own, labels, None) if own else reading.split(labels, names)
     train, val = (list(map(record, side)) for side in images)
-    if rows.has_points:
-        inventory.notes.changed.append("key points are now passed over, and no longer taken for a polygon")
-    elif len(rows.could_be_points) > 10 and all(rows.could_be_points):
-        warn(
-            f"the labels under {inventory.root} are read as polygons, but each could be a box with key points inside. "
-            "If they are, add `kpt_shape` to the set's YAML file."
+    if rows.look_like_key_points and settings.get("task") not in ("segment", "obb"):
+        raise SafedistError(
+            f"the labels under {inventory.root} would be read as polygons, but each looks like a box with key points "
+            "inside. Add `kpt_shape` to the set's YAML file if they are, or `task: segment` if they are polygons."
         )
     if not names:
         last = max((int(label) for item in train + val for label in item.labels), default=-1)
@@ -79,7 +80,8 @@ def _names(reading: Reading, settings: dict[str, Any]) -> list[str]:
     for number in names:
         if not re.fullmatch(r"\d{1,9}", number) or int(number) >= _MAX_CLASSES:
             raise SafedistError(
-                f"the class list of {inventory.root} has the number {number!r}. Count from 0, below {_MAX_CLASSES:,}."
+                f"the class list of {inventory.root} has the number {brief(number)!r}. "
+                f"Count from 0, below {_MAX_CLASSES:,}."
             )
     by_number = {int(number): name for number, name in names.items()}
     return [by_number.get(number, str(number)) for number in range(max(by_number, default=-1) + 1)]
@@ -93,11 +95,18 @@ class _Rows:
     has_points: bool
     outlines: bool
     could_be_points: list[bool] = field(default_factory=list)
+    could_be_small: list[bool] = field(default_factory=list)
+
+    @property
+    def look_like_key_points(self) -> bool:
+        """A small polygon lies inside the box that its first four numbers spell too, but so does its second point."""
+        count = len(self.could_be_points)
+        return count > 10 and all(self.could_be_points) and 2 * sum(self.could_be_small) < count
 
     def box(self, line: str, size: tuple[int, int], place: str) -> Box:
         fields = [one.rstrip(",") for one in line.split()]
         if re.match(r"[^\W\d]", line):
-            raise SafedistError(f"{place}: expected numbers for {_ROW}, but found {line!r}. {_OTHER_COLUMNS}")
+            raise SafedistError(f"{place}: expected numbers for {_ROW}, but found {brief(line)!r}. {_OTHER_COLUMNS}")
         label, *shares = numbers(fields if len(fields) > 1 else line.split(","), place, _ROW)
         # The third number of a key point says whether it is in view, and no share of the image is 2.
         flags = shares[6::3] if len(shares) % 3 == 1 else []
@@ -117,6 +126,7 @@ class _Rows:
         x, y, width, height = shares[:4]
         corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
         self.could_be_points.append(len(shares) > 4 and around(corners + shares[4:]) == corners)
+        self.could_be_small.append(around(corners + shares[2:4]) == corners)
         points = [share * size[index % 2] for index, share in enumerate(shares if len(shares) > 4 else corners)]
         if len(shares) == 4:
             return Box(points, int(label), place)

@@ -1,4 +1,4 @@
-"""The YAML file of a YOLO set, and the folders or lists that it gives each split."""
+"""The YAML file of a YOLO set or the `.data` file of a Darknet set, and the split that it gives."""
 
 import re
 from pathlib import Path
@@ -7,11 +7,11 @@ from typing import Any
 import yaml
 
 from safedist import SafedistError
-from safedist.tasks._files import read_text
+from safedist.tasks._files import read_lines, read_text
 from safedist.tasks._folders.inventory import Inventory, stem_key
 from safedist.tasks._folders.lists import Listing
 from safedist.tasks._folders.names import kind_of
-from safedist.tasks._folders.notes import some
+from safedist.tasks._folders.notes import brief, some
 from safedist.tasks._folders.splits import SplitLists
 from safedist.tasks.detection.records import Reading
 
@@ -36,7 +36,36 @@ def find_settings(inventory: Inventory) -> tuple[Path | None, dict[str, Any]]:
                 and settings.keys() & {"nc", "kpt_shape", "val"}
             ):
                 return path, settings | {"names": None}
-    return None, {}
+    return _darknet_settings(inventory)
+
+
+def _darknet_settings(inventory: Inventory) -> tuple[Path | None, dict[str, Any]]:
+    """Darknet's folders keep the files of other sets too, so the one whose table and lists are there is meant."""
+    texts = {stem_key(path.name) for path in inventory.files(".txt")}
+    found: dict[Path, dict[str, Any]] = {}
+    for path in inventory.files(".data"):
+        with path.open("rb") as file:
+            if not re.search(rb"(?m)^\W*names\s*=", file.read(2**12)):
+                continue
+        rows = (line.partition("=") for _, line in read_lines(path))
+        own = {key.strip(): value.strip() for key, _, value in rows}
+        if table := _file_ending_as(inventory, own.get("names", "")):
+            lists = {key: own[key] for key in ("train", "valid") if texts.intersection(_parts(own.get(key, ""))[-1:])}
+            found[path] = {"names": [line for _, line in read_lines(table)], **lists}
+    best = {path: own for path, own in found.items() if len(own) == max(map(len, found.values()))}
+    first = next(iter(best), None)
+    if first and any(own != best[first] for own in best.values()):
+        raise SafedistError(f"{some(best)} each describe a set under {inventory.root}. Keep only one of them there.")
+    return first, best[first] if first else {}
+
+
+def _file_ending_as(inventory: Inventory, entry: str) -> Path | None:
+    """The entry may start on another machine, so the file that shares the most of its end is meant."""
+    parts, files = _parts(entry), inventory.files(".names", ".txt", ".labels", ".list")
+    endings = ("/" + "/".join(parts[start:]) for start in range(len(parts)))
+    return next(
+        (path for ending in endings for path in files if stem_key(f"/{path.as_posix()}").endswith(ending)), None
+    )
 
 
 def own_split(
@@ -57,7 +86,7 @@ def own_split(
     for entry, images in found.items():
         if not images:
             raise SafedistError(
-                f"{path} names {entry}, but there is no such folder or list under {inventory.root}. "
+                f"{path} names {brief(entry)}, but there is no such folder or list under {inventory.root}. "
                 f"Correct it, or set {rule.keys[0]} and {rule.keys[1]}."
             )
         if not entry.lower().endswith(".txt"):
@@ -65,8 +94,6 @@ def own_split(
             notes.leave_out("images in folders without labels", unlabelled, warn=True)
             found[entry] = [image for image in images if image.parent in labelled]
     notes.split = f"{some(train_entries, 3)} for training, {some(val_entries, 3)} for validation, as {path.name} says"
-    if not are_single or (path.parent != inventory.root and not is_usual):
-        notes.changed.append(f"the split is now {notes.split}")
     train, val = (
         dict.fromkeys(image for entry in side for image in found[entry]) for side in (train_entries, val_entries)
     )

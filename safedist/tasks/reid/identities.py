@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory
@@ -12,6 +12,9 @@ from safedist.tasks._folders.names import terms
 from safedist.tasks._folders.notes import some
 from safedist.tasks._warnings import warn
 
+_Source = Literal["folders", "names", "list"]
+# Of a list, the first that applies is believed.
+IdentityFrom = _Source | list[_Source] | None
 PATTERN_CURE = (
     "Set data.name_pattern to a regular expression for the path, with a group for the identity and perhaps one for "
     r"the camera, such as '(?P<identity>\d+)_(?P<camera>\d+)_[^/]*$'."
@@ -71,12 +74,36 @@ def agree(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
 
 
-def identify(inventory: Inventory, paths: Sequence[Path], homes: Sequence[str], pattern: str | None) -> list[Seen]:
+class Naming(NamedTuple):
+    """The settings that say where the identities are."""
+
+    pattern: str | None = None
+    identity_from: IdentityFrom = None
+
+    def believes_names(self, rival: str, conflict: str) -> bool:
+        """Settles a conflict between the files' names and the `rival`, or refuses."""
+        sources = [self.identity_from] if isinstance(self.identity_from, str) else self.identity_from or []
+        for source in sources:
+            if source in ("names", rival):
+                return source == "names"
+        raise SafedistError(
+            f"{conflict}. Choose with data.identity_from=names or data.identity_from={rival}. Or: {PATTERN_CURE}"
+        )
+
+
+def folders_conflict(inventory: Inventory, example: Path) -> str:
+    return (
+        f"data.root: in {inventory.root}, the names of the images, such as {example.name}, give other identities than "
+        "their folders"
+    )
+
+
+def identify(inventory: Inventory, paths: Sequence[Path], homes: Sequence[str], naming: Naming) -> list[Seen]:
     """`homes` holds, for each image, the folder of its split."""
-    if pattern:
-        return [_by_pattern(inventory, path, pattern) for path in paths]
+    if naming.pattern:
+        return [_by_pattern(inventory, path, naming.pattern) for path in paths]
     inner = [_inner_folders(inventory, path, home) for path, home in zip(paths, homes, strict=True)]
-    identities = _from_folders(inventory, paths, inner) if any(inner) else _from_names(inventory, paths)
+    identities = _from_folders(inventory, paths, inner, naming) if any(inner) else _from_names(inventory, paths)
     return [Seen(path, identity, camera_of(inventory, path)) for path, identity in zip(paths, identities, strict=True)]
 
 
@@ -98,19 +125,21 @@ def _inner_folders(inventory: Inventory, path: Path, home: str) -> list[str]:
     ]
 
 
-def _from_folders(inventory: Inventory, paths: Sequence[Path], inner: list[list[str]]) -> list[str]:
+def _from_folders(inventory: Inventory, paths: Sequence[Path], inner: list[list[str]], naming: Naming) -> list[str]:
     named, depths = clearly_named(paths), set(map(len, inner))
     inventory.notes.layout = "a folder for each identity"
     levels = [[plain(parts[level]) for parts in inner] for level in range(min(depths))]
-    if named and (depths != {1} or agree(named, levels[0])):
+    if named and (
+        depths != {1}
+        or agree(named, levels[0])
+        or naming.believes_names("folders", folders_conflict(inventory, paths[0]))
+    ):
         inventory.notes.layout = "identities in the files' names"
         return named
-    if depths == {1} and not named:
+    if depths == {1}:
         return levels[0]
     folders, deepest = max(zip(inner, paths, strict=True), key=lambda one: len(one[0]))
-    if named:
-        problem = f"the names of the images, such as {paths[0].name}, give other identities than their folders"
-    elif min(depths) == 0:
+    if min(depths) == 0:
         problem = f"{paths[inner.index([])]} is in no folder of an identity, as {deepest} is"
     else:
         problem = f"{deepest.parent} is too deep for the folder of an identity: {some(folders)} could each be one"

@@ -10,9 +10,17 @@ from typing import NamedTuple
 from safedist import SafedistError
 from safedist.tasks._files import list_files, listed_path, read_lines
 from safedist.tasks._folders.inventory import Inventory
-from safedist.tasks._folders.splits import account_for
-from safedist.tasks._warnings import warn
-from safedist.tasks.reid.identities import PATTERN_CURE, Seen, agree, are_cameras, clearly_named
+from safedist.tasks._folders.notes import brief
+from safedist.tasks._folders.splits import Overlap, account_for, training_only
+from safedist.tasks.reid.identities import (
+    IdentityFrom,
+    Naming,
+    Seen,
+    agree,
+    are_cameras,
+    clearly_named,
+    folders_conflict,
+)
 from safedist.tasks.reid.parts import Parts, find_parts, split_lists
 from safedist.tasks.reid.roles import Names, names_splits
 
@@ -33,6 +41,10 @@ class Shot(NamedTuple):
     identity: int
     camera: int
 
+    @property
+    def image(self) -> Path:
+        return self.path
+
 
 class Splits(NamedTuple):
     train: list[Shot]
@@ -40,19 +52,28 @@ class Splits(NamedTuple):
     gallery: list[Shot]
 
 
-def read_splits(inventory: Inventory, val_share: float, split_seed: int, names: Names, pattern: str | None) -> Splits:
+def read_splits(
+    inventory: Inventory,
+    val_share: float,
+    split_seed: int,
+    names: Names,
+    pattern: str | None,
+    identity_from: IdentityFrom = None,
+    overlap: Overlap = "leave_out",
+) -> Splits:
     if not inventory.images:
         raise SafedistError(f"data.root: {inventory.root} holds no images. Give the folder that holds the data set.")
-    splits = None if any(names) or pattern else _read_published(inventory, val_share, split_seed)
+    naming = Naming(pattern, identity_from)
+    splits = None if any(names) or pattern else _read_published(inventory, val_share, split_seed, naming)
     if splits is None:
-        splits = _numbered(inventory, find_parts(inventory, names, pattern), val_share, split_seed)
-        if all("/" not in inventory.folder_of(image) for image in inventory.images):
-            inventory.notes.changed.append("the folders are no longer taken for identities")
-    account_for(inventory, [shot.path for shot in splits.train], [shot.path for shot in splits.query + splits.gallery])
-    return splits
+        splits = _numbered(inventory, find_parts(inventory, names, naming), val_share, split_seed)
+    scored = splits.query + splits.gallery
+    train = training_only(inventory, splits.train, scored, lambda shot: shot.path, overlap, any(names[1:]))
+    account_for(inventory, (shot.path for shot in train + scored))
+    return splits._replace(train=train)
 
 
-def _read_published(inventory: Inventory, val_share: float, split_seed: int) -> Splits | None:
+def _read_published(inventory: Inventory, val_share: float, split_seed: int, naming: Naming) -> Splits | None:
     """The layouts that lie directly in the root, whose numbering of identities and cameras runs depend on."""
     root, notes = inventory.root, inventory.notes
     for names in (MARKET_FOLDERS, VERI_FOLDERS):
@@ -71,7 +92,7 @@ def _read_published(inventory: Inventory, val_share: float, split_seed: int) -> 
     ):
         notes.layout, notes.split = "lists of images with their identities", f"the lists {', '.join(MSMT_LISTS)}"
         return _read_msmt(root)
-    if identities := _read_identity_folders(inventory):
+    if identities := _read_identity_folders(inventory, naming):
         notes.layout = "a folder for each identity"
         # With a camera of its own, every image counts as a match for the others.
         shots = [
@@ -126,10 +147,12 @@ def _read_msmt_list(listing: Path, images: Path, may_be_empty: bool = False) -> 
         where = f"{listing}, line {number}"
         fields = _MSMT_LINE.fullmatch(line)
         if fields is None:
-            raise SafedistError(f"{where}: {line!r} is not an image and the number of its identity. Mend the line.")
+            raise SafedistError(
+                f"{where}: {brief(line)!r} is not an image and the number of its identity. Mend the line."
+            )
         path = listed_path(images, fields[1])
         if path is None:
-            raise SafedistError(f"{where}: there is no image {fields[1]} in {images}. Mend or remove the line.")
+            raise SafedistError(f"{where}: there is no image {brief(fields[1])} in {images}. Mend or remove the line.")
         camera = _MSMT_CAMERA.match(path.name)
         if camera is None:
             raise SafedistError(
@@ -142,7 +165,7 @@ def _read_msmt_list(listing: Path, images: Path, may_be_empty: bool = False) -> 
     return shots
 
 
-def _read_identity_folders(inventory: Inventory) -> list[list[Path]]:
+def _read_identity_folders(inventory: Inventory, naming: Naming) -> list[list[Path]]:
     """Nothing unless the root holds four or more folders of images, which are not splits or cameras."""
     by_folder = defaultdict(list)
     for image in inventory.images:
@@ -158,11 +181,9 @@ def _read_identity_folders(inventory: Inventory) -> list[list[Path]]:
     if split_lists(inventory):
         return []
     images = [image for own in by_folder.values() for image in own]
-    if (named := clearly_named(images)) and not agree(named, [image.parent for image in images]):
-        warn(
-            f"each folder of {inventory.root} is taken as an identity, though the files' names give others. "
-            f"If not: {PATTERN_CURE}"
-        )
+    is_in_doubt = (named := clearly_named(images)) and not agree(named, [image.parent for image in images])
+    if is_in_doubt and naming.believes_names("folders", folders_conflict(inventory, images[0])):
+        return []
     return list(by_folder.values())
 
 
@@ -223,6 +244,7 @@ def _split_by_identity(inventory: Inventory, identities: list[list[Shot]], val_s
     draw = random.Random(seed)
     count = min(max(round(val_share * len(identities)), 2), len(identities) - 2)
     held_out = set(draw.sample(range(len(identities)), count))
+    inventory.notes.held_out = True
     inventory.notes.split = f"no split of its own: {count} of {len(identities)} identities are held out"
     train = [shot for identity, shots in enumerate(identities) if identity not in held_out for shot in shots]
     return Splits(train, *_draw_queries([identities[identity] for identity in sorted(held_out)], draw))

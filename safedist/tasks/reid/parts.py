@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import LIST_SUFFIXES, Inventory
-from safedist.tasks._folders.lists import Listing, cells, find_listings
+from safedist.tasks._folders.lists import Listing, find_listings
 from safedist.tasks._folders.names import terms
 from safedist.tasks._folders.notes import some
 from safedist.tasks._folders.splits import NOT_LISTS
-from safedist.tasks.reid.identities import Seen, clearly_named, identify, plain
+from safedist.tasks.reid.identities import Naming, Seen, clearly_named, identify, plain
 from safedist.tasks.reid.lists import has_identities, lists_images, read_list
 from safedist.tasks.reid.roles import KEYS, Names, Role, choose_parts, names_splits, role_of, roles_of_folders
 
@@ -37,34 +37,34 @@ def _by_name(inventory: Inventory, listings: list[Listing]) -> dict[str, Listing
     return {inventory.name_of(one.path) + (f" ({one.name})" if one.part else ""): one for one in listings}
 
 
-def find_parts(inventory: Inventory, names: Names, pattern: str | None) -> Parts:
+def find_parts(inventory: Inventory, names: Names, naming: Naming) -> Parts:
     homes = roles_of_folders(dict.fromkeys(map(inventory.folder_of, inventory.images)))
     listings = [listing for listing in find_listings(inventory) if lists_images(inventory, listing)]
     names_a_list = any(name and name.lower().endswith(LIST_SUFFIXES) for name in names)
-    if names_a_list or _lists_know_more(inventory, listings, homes, pattern):
-        return _from_lists(inventory, listings, homes, names, pattern)
-    return _from_folders(inventory, homes, names, pattern)
+    if names_a_list or _lists_know_more(inventory, listings, homes, naming):
+        return _from_lists(inventory, listings, homes, names, naming)
+    return _from_folders(inventory, homes, names, naming)
 
 
-def _lists_know_more(inventory: Inventory, listings: list[Listing], homes: Homes, pattern: str | None) -> bool:
+def _lists_know_more(inventory: Inventory, listings: list[Listing], homes: Homes, naming: Naming) -> bool:
     """Many sets have lists that only repeat their folders, with other columns than an identity."""
     roles = {role_of(listing.name) for listing in listings}
     has_query = any(role.side == "query" for _, role in homes.values())
-    if has_query and (pattern or clearly_named(inventory.images) or not any(role.side for role in roles)):
+    if has_query and (naming.pattern or clearly_named(inventory.images) or not any(role.side for role in roles)):
         return False
     if len(listings) == 1:
         return has_identities(listings[0]) and not (names_splits(homes) and clearly_named(inventory.images))
     return any(role.kind in ("train", "trainval") for role in roles)
 
 
-def _from_folders(inventory: Inventory, homes: Homes, names: Names, pattern: str | None) -> Parts:
+def _from_folders(inventory: Inventory, homes: Homes, names: Names, naming: Naming) -> Parts:
     by_home: dict[str, list[Path]] = defaultdict(list)
     for image in inventory.images:
         by_home[homes[inventory.folder_of(image)][0]].append(image)
     roles = {home: role for home, role in homes.values() if any(role)}
     if not roles and not any(names):
         (home,) = by_home
-        seen = identify(inventory, inventory.images, [home] * len(inventory.images), pattern)
+        seen = identify(inventory, inventory.images, [home] * len(inventory.images), naming)
         return _by_listed_identities(inventory, seen)
 
     for name in filter(None, names):
@@ -87,7 +87,7 @@ def _from_folders(inventory: Inventory, homes: Homes, names: Names, pattern: str
         """Together, so that an identity has one name in both the query and the gallery."""
         images = [image for home in used if home for image in by_home[home]]
         own_homes = [home for home in used if home for _ in by_home[home]]
-        seen = iter(identify(inventory, images, own_homes, pattern) if images else ())
+        seen = iter(identify(inventory, images, own_homes, naming) if images else ())
         return [[next(seen) for _ in by_home[home]] if home else [] for home in used]
 
     (train,) = read(chosen[0])
@@ -111,7 +111,8 @@ def _by_listed_identities(inventory: Inventory, seen: list[Seen]) -> Parts:
     )
     parts = []
     for name in (train, val):
-        listed = {plain(cell) for _, line in (lists[name].lines if name else ()) for cell in (line, *cells(line))}
+        rows = [[line, *lists[name].cells(line)] for _, line in lists[name].lines] if name else []
+        listed = {plain(cell) for row in rows for cell in row}
         parts.append([one for one in seen if one.identity in listed])
     if not all(parts):
         raise SafedistError(
@@ -129,9 +130,7 @@ def _describe(chosen: list[str | None]) -> str:
     return f"{train} for training, and queries drawn from {gallery}"
 
 
-def _from_lists(
-    inventory: Inventory, listings: list[Listing], homes: Homes, names: Names, pattern: str | None
-) -> Parts:
+def _from_lists(inventory: Inventory, listings: list[Listing], homes: Homes, names: Names, naming: Naming) -> Parts:
     by_name = _by_name(inventory, listings)
     for name in filter(None, names):
         if (inventory.root / name).is_file():
@@ -145,12 +144,12 @@ def _from_lists(
     # A competition's test list keeps the identities back.
     if gallery and not query and has_identities(by_name[train]) and not has_identities(by_name[gallery]):
         gallery = None
-    parts = [read_list(inventory, by_name[name]) if name else [] for name in (train, query, gallery)]
+    parts = [read_list(inventory, by_name[name], naming) if name else [] for name in (train, query, gallery)]
     inventory.notes.layout = "lists of images with their identities"
     inventory.notes.split = _describe([train, query, gallery])
-    if pattern or any(one.identity is None for part in parts for one in part):
+    if naming.pattern or any(one.identity is None for part in parts for one in part):
         paths = [one.path for part in parts for one in part]
         own_homes = [homes.get(inventory.folder_of(path), ("",))[0] for path in paths]
-        found = iter(identify(inventory, paths, own_homes, pattern))
+        found = iter(identify(inventory, paths, own_homes, naming))
         parts = [[next(found) for _ in part] for part in parts]
     return Parts(*parts)

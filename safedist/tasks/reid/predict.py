@@ -43,9 +43,14 @@ def write_matches(
             tiles = [(query, "query", "black")]
             for rank, place in enumerate(nearest, start=1):
                 match = gallery[place]
-                table.writerow([query, rank, match, f"{similarity[place]:.6f}"])
+                table.writerow([_as_text(query), rank, _as_text(match), f"{similarity[place]:.6f}"])
                 tiles.append((match, f"{similarity[place]:.2f}", _colour(identity, identities.get(match.resolve()))))
             draw_row(tiles, size).save(out / f"{stem}-matches.jpg", quality=90)
+
+
+def _as_text(path: Path) -> str:
+    """A spreadsheet would run a name such as `=1+1.jpg`. With `./` before it, it is text and names the same file."""
+    return f"./{path}" if str(path).lstrip().startswith(("=", "+", "-", "@")) else str(path)
 
 
 def _colour(query_identity: int | None, match_identity: int | None) -> str:

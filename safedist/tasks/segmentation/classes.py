@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from safedist import SafedistError
 from safedist.tasks._dense.sources import Pairs
-from safedist.tasks._folders.class_tables import AUTO, ClassRow, ClassTable, find_class_table
+from safedist.tasks._folders.class_tables import ClassRow, ClassTable, find_class_table
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.notes import some, spread
 from safedist.tasks._warnings import warn
@@ -53,25 +53,9 @@ def find_classes(
         try:
             classes = _from_table(table, found, num_classes, ignore_index)
         except _Misfit as error:
-            # Lists have always been read without any table but classes.txt, and their class numbers must stay.
-            if (
-                not pairs.train_source
-                or class_file != AUTO
-                or table.path == inventory.root / "classes.txt"
-                or found.errors
-            ):
-                raise SafedistError(str(error)) from None
-            warn(f"{error} Until then the classes are numbered, as the label maps give them.")
-            found = found if num_classes or count == 2 else survey(labels)
-        else:
-            if table.path != inventory.root / "classes.txt":
-                inventory.notes.changed.append(
-                    f"the classes now follow {table.path.name}; data.class_file=null numbers them"
-                )
-            return classes._replace(kind=f"{classes.kind}, named by {inventory.name_of(table.path)}")
+            raise SafedistError(f"{error} Or set data.class_file=null to read the maps without it.") from None
+        return classes._replace(kind=f"{classes.kind}, named by {inventory.name_of(table.path)}")
     if num_classes in (None, 2) and (two := _two_classes(found, ["0", "1"])):
-        if set(found.values) != {0, 255}:
-            inventory.notes.changed.append("the masks are now read as black and white, in two classes")
         return two
     return _numbered(inventory, found, num_classes, ignore_index)
 

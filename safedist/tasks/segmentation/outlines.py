@@ -10,8 +10,9 @@ from torch import Tensor
 
 from safedist import SafedistError
 from safedist.tasks._folders.class_tables import ClassRow
+from safedist.tasks._folders.notes import brief
 from safedist.tasks._images import image_size, read_rgb
-from safedist.tasks.detection.layouts import WITH_OUTLINES, formats_in, read_splits
+from safedist.tasks.detection.layouts import WITH_OUTLINES, Layout, formats_in, read_splits
 from safedist.tasks.detection.records import Box, Reading, Record, numbers
 from safedist.tasks.segmentation.labels import IGNORED
 
@@ -40,11 +41,11 @@ class Outlined(NamedTuple):
     painter: Painter
 
 
-def read_outlines(reading: Reading) -> Outlined | None:
+def read_outlines(reading: Reading, layout: Layout = "auto") -> Outlined | None:
     """None if the folder has no labels in a format that can hold outlines."""
-    if not (formats := formats_in(reading.inventory, list(WITH_OUTLINES))):
+    if not formats_in(reading.inventory, list(WITH_OUTLINES)):
         return None
-    splits = read_splits(reading, next(iter(formats)))
+    splits = read_splits(reading, layout, WITH_OUTLINES)
     for shape in (shape for record in splits.train + splits.val for shape in record.outlines):
         if not shape.outline:
             raise SafedistError(
@@ -69,8 +70,11 @@ def _pixels(shape: Box, height: int, width: int) -> np.ndarray:
         listed = outline if isinstance(outline[0], list) else [outline]
         # Four numbers would be taken for a box.
         polygons = [numbers(polygon, shape.place, "a polygon") for polygon in listed if len(polygon) >= 6]
+        # The time and memory of painting grow with the length of an edge, also outside the image.
+        if any(abs(value) > 100 * max(height, width) for polygon in polygons for value in polygon):
+            raise ValueError("a point lies far outside the image")
         if not polygons:
             return np.zeros((height, width), bool)
         return np.asarray(mask.decode(mask.merge(mask.frPyObjects(polygons, height, width))), bool)
     except (KeyError, TypeError, ValueError, OverflowError) as error:
-        raise SafedistError(f"{shape.place}: cannot read the outline: {error}. Correct or remove it.") from None
+        raise SafedistError(f"{shape.place}: cannot read the outline: {brief(error)}. Correct or remove it.") from None
