@@ -119,3 +119,27 @@ def test_an_image_cannot_show_two_identities(tmp_path):
     write_table(tmp_path / "labels.csv", [["path", "pid", "camid"], *rows, ["aw.jpg", "Doe; B", 0]])
     with pytest.raises(SafedistError, match=r"line 26 gives aw\.jpg the identity Doe; B, and an earlier line Doe; A"):
         read("reid", tmp_path)
+
+
+def test_one_missing_camera_does_not_drop_the_others(tmp_path):
+    rows = identity_rows(tmp_path)
+    rows[5][2] = "#N/A"
+    write_table(tmp_path / "labels.csv", [["path", "pid", "camid"], *rows])
+    with pytest.raises(SafedistError, match="line 7 has no camera"):
+        read("reid", tmp_path)
+
+
+@pytest.mark.parametrize("lines", [["id,name"], ["id,name", "0,", "1,"], ["id", "0", "1"]])
+def test_column_names_are_not_taken_for_classes(tmp_path, lines):
+    write_photos(tmp_path, 2)
+    for number in range(2):
+        write(tmp_path / f"labels/p{number}.txt", [f"{number} 0.5 0.5 0.2 0.2"])
+    write(tmp_path / "classes.csv", lines)
+    assert summary("detection", tmp_path)["classes"] == ["0", "1"]
+
+
+def test_a_table_without_rows_is_named(tmp_path):
+    write_photos(tmp_path)
+    write_table(tmp_path / "boxes.csv", [HEADER])
+    with pytest.raises(SafedistError, match=r"boxes\.csv has no rows"):
+        read("detection", tmp_path)

@@ -188,11 +188,19 @@ def _read(path: Path) -> list[ClassRow]:
     lines = [line for _, line in read_lines(path) if not re.match(r"#.*\w\w", line)]
     if suffix in (".csv", ".tsv"):
         lines = [line.rstrip(",;") for line in lines if line.strip(",;")]
+        if lines and _lacks_names(lines):
+            return []
     if len(lines) == 1 and len(names := cells(lines[0], ",")) > 1 and not any(map(str.isdecimal, names)):
         lines = names
     if any(len(line) > 10 * LONGEST_NAME for line in lines):
         return []
     return _from_columns(lines, suffix) or _from_lines(lines)
+
+
+def _lacks_names(lines: list[str]) -> bool:
+    """Column names above bare numbers, or above nothing, must not be taken for classes."""
+    header = set(map(_column, cells(lines[0], separator_of(lines[:1]))))
+    return not header.isdisjoint(_VALUE_COLUMNS) and all(map(str.isdecimal, lines[1:]))
 
 
 def _column(name: str) -> str:

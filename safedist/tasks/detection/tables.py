@@ -106,6 +106,8 @@ def read_tables(reading: Reading, files: list[Path]) -> Splits:
             if image in sources and [row.fields for row in listed] != [row.fields for row in rows[image]]:
                 raise SafedistError(f"{sources[image]} and {path} give {image} different boxes. Remove one of them.")
             sources[image], rows[image] = path, listed
+    if not rows:
+        raise SafedistError(f"{some(files) or inventory.root} has no rows of boxes. Export the labels again.")
     boxes = {image: [row for row in listed if _is_object(row, inventory)] for image, listed in rows.items()}
     every = [row for listed in boxes.values() for row in listed]
     if len({"class" in row.fields for row in every}) > 1:

@@ -45,7 +45,7 @@ def _darknet_settings(inventory: Inventory) -> tuple[Path | None, dict[str, Any]
     found: dict[Path, dict[str, Any]] = {}
     for path in inventory.files(".data"):
         with path.open("rb") as file:
-            if not re.search(rb"(?m)^\W*names\s*=", file.read(2**12)):
+            if not re.search(rb"\bnames\s*=", file.read(2**12)):
                 continue
         rows = (line.partition("=") for _, line in read_lines(path))
         own = {key.strip(): value.strip() for key, _, value in rows}

@@ -75,6 +75,10 @@ def read_list(inventory: Inventory, listing: Listing, naming: Naming) -> list[Se
     blank = [number for (number, _), one in zip(lines, seen, strict=True) if not one.identity]
     if 0 < len(blank) < len(seen):
         raise SafedistError(f"{listing.path}, line {blank[0]} has no identity. Give it one, or remove it.")
+    unknown = [number for (number, _), one in zip(lines, seen, strict=True) if not one.camera]
+    # One unknown camera would let every query match the images from its own.
+    if camera is not None and 0 < len(unknown) < len(seen):
+        raise SafedistError(f"{listing.path}, line {unknown[0]} has no camera. Give it one, or remove it.")
     return _with_cameras(inventory, listing, seen, naming, are_named=identity is not None)
 
 
