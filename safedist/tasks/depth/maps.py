@@ -11,6 +11,7 @@ from PIL import Image
 from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._images import read_map
+from safedist.tasks._warnings import warn
 
 _SCALES = "1000 for millimetres, 256 for KITTI, 5000 for TUM RGB-D, 100 for centimetres"
 _STATED_SCALE = re.compile(
@@ -75,14 +76,20 @@ def check_scale(
         if not ((depth >= low) & (depth <= high)).any() and len(readings) == 1:
             continue  # The caller refuses these.
         near, far = np.percentile(depth, (1, 99)) if depth.size else (low, high)
-        outside = np.mean((depth < low) | (depth > high)) if depth.size else 0
+        outside, far_outside = (
+            np.mean((depth < low / factor) | (depth > high * factor)) if depth.size else 0 for factor in (1, 2)
+        )
         if outside > 0.05 or far < high / 10:
             problem = f"{outside:.0%} of the readings lie outside" if outside > 0.05 else "they fill little of"
-            raise SafedistError(
+            message = (
                 f"at {key}={scale:g}, the depths under {inventory.root} run from {near:.3g} to {far:.3g} m, and "
                 f"{problem} the range of {low:g} to {high:g} m. Set {key} to the stored value of one metre "
                 f"({_SCALES}), or change data.min_depth and data.max_depth. {_OVERRULE}"
             )
+            if outside > 1 / 3 or far_outside > 0.05 or far < high / 10:
+                raise SafedistError(message)
+            # A range may well be meant to cut off a sensor's poor readings at either end.
+            warn(message)
         if key == "data.depth_scale":
             _compare_with_stated(inventory, scale)
     return " and ".join(f"one metre is {scale:g} ({key})" for scale, key in readings)

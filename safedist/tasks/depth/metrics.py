@@ -6,7 +6,7 @@ from torchmetrics import Metric
 
 from safedist.tasks._warnings import warn
 
-_KEYS = ("abs_rel", "sq_rel", "rmse", "rmse_log", "log10", "silog", "d1", "d2", "d3")
+KEYS = ("abs_rel", "sq_rel", "rmse", "rmse_log", "log10", "silog", "d1", "d2", "d3")
 
 
 class DepthScores(Metric):
@@ -20,17 +20,17 @@ class DepthScores(Metric):
     def __init__(self, max_depth: float = 10.0) -> None:
         super().__init__()
         self.max_depth = max_depth
-        self.add_state("totals", torch.zeros(len(_KEYS), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("totals", torch.zeros(len(KEYS), dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("images", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
     def higher_is_better_for(self, key: str) -> bool | None:
-        return key in ("d1", "d2", "d3") if key in _KEYS else None
+        return key in ("d1", "d2", "d3") if key in KEYS else None
 
     def update(self, estimates: Tensor, truths: Tensor) -> None:
         for estimate, truth in zip(estimates, truths, strict=True):
-            valid = truth > 0
-            if valid.any():
-                self.totals += _scores(estimate[valid].double().clamp(1e-3, self.max_depth), truth[valid].double())
+            estimate, truth = valid_pixels(estimate, truth, self.max_depth)
+            if len(truth):
+                self.totals += image_scores(estimate, truth)
                 self.images += 1
 
     def compute(self) -> dict[str, Tensor]:
@@ -41,10 +41,15 @@ class DepthScores(Metric):
                 "Check data.depth_scale, data.min_depth, data.max_depth and data.eval_crop."
             )
             return {}
-        return dict(zip(_KEYS, self.totals / self.images, strict=True))
+        return dict(zip(KEYS, self.totals / self.images, strict=True))
 
 
-def _scores(estimate: Tensor, truth: Tensor) -> Tensor:
+def valid_pixels(estimate: Tensor, truth: Tensor, max_depth: float) -> tuple[Tensor, Tensor]:
+    valid = truth > 0
+    return estimate[valid].double().clamp(1e-3, max_depth), truth[valid].double()
+
+
+def image_scores(estimate: Tensor, truth: Tensor) -> Tensor:
     error, ratio = estimate - truth, estimate / truth
     log_error, factor = ratio.log(), torch.maximum(ratio, truth / estimate)
     return torch.stack(

@@ -24,10 +24,14 @@ def depth_map(metres: np.ndarray, depth_scale: float) -> Image.Image:
 
 
 def beside_colour_map(image: Image.Image, metres: np.ndarray) -> Image.Image:
-    """The image, and to its right the logarithm of depth from light (nearest) to dark (farthest). Zero is grey."""
-    levels = np.log(metres.clip(1e-3))
-    near, far = np.percentile(levels[metres > 0], (1, 99)) if (metres > 0).any() else (0, 1)
-    stops = np.linspace(near, far, len(_NEAR_TO_FAR))
+    return side_by_side(image, colour_map(metres, metres))
+
+
+def colour_map(metres: np.ndarray, scale_of: np.ndarray) -> Image.Image:
+    """The logarithm of depth, from light for the nearest of `scale_of` to dark for its farthest. Zero is grey."""
+    known = scale_of[scale_of > 0]
+    near, far = np.percentile(np.log(known.clip(1e-3)), (1, 99)) if known.size else (0, 1)
+    levels, stops = np.log(metres.clip(1e-3)), np.linspace(near, far, len(_NEAR_TO_FAR))
     colours = np.stack([np.interp(levels, stops, channel).astype(np.uint8) for channel in _NEAR_TO_FAR.T], axis=-1)
     colours[metres == 0] = 128
-    return side_by_side(image, Image.fromarray(colours))
+    return Image.fromarray(colours)

@@ -144,7 +144,7 @@ def coco_evaluation(
         area=np.concatenate([areas[kept], np.full(len(copies), -1.0)]),
         iscrowd=objects[:, 5] == CROWD,
     )
-    evaluation = hotcoco.COCOeval(truth, truth.load_res(detections), "bbox")
+    evaluation = hotcoco.COCOeval(truth, truth.load_res(np.ascontiguousarray(detections)), "bbox")
     evaluation.params.area_rng = [list(size) for size in sizes]
     evaluation.params.area_rng_lbl = ["all", *map(str, range(1, len(sizes)))]
     evaluation.params.max_dets = [100]

@@ -1,54 +1,80 @@
 """Writing detections as COCO results and as pictures."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from safedist.tasks._answers.writer import Item, Result, Writer
 from safedist.tasks._palette import class_colour
-from safedist.tasks.detection.heads import Boxes
 from safedist.tasks.detection.records import Record
 
-
-def coco_results(
-    path: Path, stem: str, found: Boxes, class_names: Sequence[str], category_ids: Sequence[int]
-) -> list[dict[str, Any]]:
-    return [
-        {
-            # COCO's own images are named after their ids.
-            "image_id": int(stem) if stem.isdecimal() else stem,
-            "file_name": str(path),
-            "category_id": category_ids[label],
-            "category_name": class_names[label],
-            "bbox": [left, top, right - left, bottom - top],
-            "score": score,
-        }
-        for (left, top, right, bottom), label, score in _rows(found)
-    ]
+Caption = tuple[list[float], int, str]
 
 
-def write_results(results: list[dict[str, Any]], out: Path) -> None:
-    (out / "detections.json").write_text(json.dumps(results), encoding="utf-8")
+class DetectionWriter(Writer):
+    drawing = "boxes"
+
+    def __init__(self, out: Path, class_names: Sequence[str], category_ids: Sequence[int], threshold: float) -> None:
+        super().__init__(out)
+        self._class_names, self._category_ids, self._threshold = class_names, category_ids, threshold
+
+    def write(self, item: Item, picture: Any, result: Result) -> tuple[Image.Image, list[dict[str, Any]]]:
+        # COCO's own images are named after their ids.
+        image = {"image_id": int(item.name) if item.name.isdecimal() else item.name, "file_name": str(item.path)}
+        image |= {} if item.frame is None else {"frame": item.frame}
+        entries = [
+            image
+            | {
+                "category_id": self._category_ids[label],
+                "category_name": self._class_names[label],
+                "bbox": [left, top, right - left, bottom - top],
+                "score": score,
+            }
+            for (left, top, right, bottom), label, score in _rows(result)
+        ]
+        return draw_boxes(picture, result, self._class_names, self._threshold), entries
+
+    @contextmanager
+    def shared_files(self) -> Iterator[Callable[[Item, Any], None]]:
+        with open(self.out / "detections.json", "w", encoding="utf-8") as file:
+            separator = ""
+
+            def add(item: Item, entries: list[dict[str, Any]]) -> None:
+                nonlocal separator
+                for entry in entries:
+                    file.write(separator + json.dumps(entry))
+                    separator = ", "
+
+            file.write("[")
+            yield add
+            # After an error the list stays open, so that it cannot be taken for a whole one.
+            file.write("]")
 
 
-def draw_boxes(image: Image.Image, found: Boxes, class_names: Sequence[str], threshold: float) -> Image.Image:
+def draw_boxes(image: Image.Image, found: Result, class_names: Sequence[str], threshold: float) -> Image.Image:
     # The surest are drawn last, on top.
     confident = sorted((row for row in _rows(found) if row[2] >= threshold), key=lambda row: row[2])
-    return _draw(image, [(box, label, f"{class_names[label]} {score:.2f}") for box, label, score in confident])
+    return draw_captioned(image, [(box, label, f"{class_names[label]} {score:.2f}") for box, label, score in confident])
 
 
-def _rows(found: Boxes) -> list[tuple[list[float], int, float]]:
+def _rows(found: Result) -> list[tuple[list[float], int, float]]:
     return list(zip(found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True))
 
 
 def draw_labels(image: Image.Image, record: Record, class_names: Sequence[str]) -> Image.Image:
-    rows = zip(record.boxes.tolist(), record.labels.tolist(), record.crowds, strict=True)
-    return _draw(image, [(box, label, class_names[label] + " (crowd)" * int(crowd)) for box, label, crowd in rows])
+    kinds = [
+        " (difficult)" if hard else " (crowd)" * int(crowd)
+        for crowd, hard in zip(record.crowds, record.difficult, strict=True)
+    ]
+    rows = zip(record.boxes.tolist(), record.labels.tolist(), kinds, strict=True)
+    return draw_captioned(image, [(box, label, class_names[label] + kind) for box, label, kind in rows])
 
 
-def _draw(image: Image.Image, rows: list[tuple[list[float], int, str]]) -> Image.Image:
+def draw_captioned(image: Image.Image, rows: list[Caption]) -> Image.Image:
     picture = image.copy()
     pen = ImageDraw.Draw(picture)
     text_size = max(max(picture.size) // 50, 10)

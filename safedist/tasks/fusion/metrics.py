@@ -12,6 +12,7 @@ from safedist.tasks.detection.metrics import DetectionScores
 from safedist.tasks.fusion.losses import ssim
 
 _LEVELS = 256
+QUALITIES = ("ssim", "entropy", "mutual_information")
 
 
 class FusionScores(DetectionScores):
@@ -30,12 +31,17 @@ class FusionScores(DetectionScores):
         self, detections: Sequence[Boxes], targets: Sequence[Boxes], fused: Sequence[Tensor], sources: Sequence[Tensor]
     ) -> None:
         super().update(detections, targets)
-        with torch.autocast(fused[0].device.type, enabled=False):
-            self.qualities.append(torch.stack([_quality(*images) for images in zip(fused, sources, strict=True)]))
+        self.qualities.append(qualities_of(fused, sources))
 
     def compute(self) -> dict[str, Tensor]:
         means = dim_zero_cat(self.qualities).mean(dim=0)
-        return super().compute() | dict(zip(("ssim", "entropy", "mutual_information"), means, strict=True))
+        return super().compute() | dict(zip(QUALITIES, means, strict=True))
+
+
+def qualities_of(fused: Sequence[Tensor], sources: Sequence[Tensor]) -> Tensor:
+    """A row of `QUALITIES` for each image."""
+    with torch.autocast(fused[0].device.type, enabled=False):
+        return torch.stack([_quality(*images) for images in zip(fused, sources, strict=True)])
 
 
 def _quality(fused: Tensor, sources: Tensor) -> Tensor:

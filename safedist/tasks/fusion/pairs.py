@@ -11,7 +11,7 @@ from safedist.tasks._files import list_files, list_folders
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.names import terms
 from safedist.tasks._folders.pairing import Pairing, Sides, pair_files, vocabulary
-from safedist.tasks._images import has_deep_pixels, image_size, read_raw, read_rgb
+from safedist.tasks._images import as_rgb, image_size, read_raw
 
 CAMERAS = Sides(
     "infrared image",
@@ -101,20 +101,24 @@ def check_aligned(pairs: dict[Path, Path]) -> None:
 
 
 def read_infrared(path: Path) -> Image.Image:
+    return as_infrared(read_raw(path))
+
+
+def as_infrared(raw: Image.Image) -> Image.Image:
     """8-bit grey. A sensor's raw counts or temperatures fill a narrow band, which is stretched over all the greys."""
-    if not has_deep_pixels(path):
-        return read_rgb(path).convert("L")
-    raw = read_raw(path)
+    if raw.mode[0] not in "IF":
+        return as_rgb(raw).convert("L")
     values = np.nan_to_num(np.asarray(raw, np.float64))
     # A few dead pixels must not set the range.
     low, high = np.percentile(values, (0.1, 99.9))
     if raw.mode != "F" and high - low >= 2**15:
-        return read_rgb(path).convert("L")
+        return as_rgb(raw).convert("L")
     low, high = (low, high) if high > low else (values.min(), values.max())
     return Image.fromarray((255 * (values - low) / ((high - low) or 1)).round().clip(0, 255).astype(np.uint8))
 
 
-def with_infrared(visible: Image.Image, infrared: Path) -> Image.Image:
+def with_infrared(visible: Image.Image, infrared: Path | Image.Image) -> Image.Image:
     """Red, green, blue and infrared as the four bands of one image, so that they are scaled and mirrored as one."""
+    grey = read_infrared(infrared) if isinstance(infrared, Path) else infrared
     # Pillow treats CMYK's bands alike; it would multiply RGBA's by the fourth while resizing.
-    return Image.merge("CMYK", [*visible.split(), read_infrared(infrared)])
+    return Image.merge("CMYK", [*visible.split(), grey])

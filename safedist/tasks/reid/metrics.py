@@ -14,6 +14,18 @@ from safedist import SafedistError
 from safedist.tasks._precision import at_least_float32
 from safedist.tasks.reid.similarity import similarity_rows
 
+RANKS = (1, 5, 10)
+
+
+def scored_matches(
+    similarity: np.ndarray, identities: np.ndarray, cameras: np.ndarray, identity: int, camera: int
+) -> np.ndarray:
+    """The places of a query's matches in the gallery. Those from its own camera get a similarity of minus infinity."""
+    own = np.flatnonzero(identities == identity)
+    left_out = cameras[own] == camera
+    similarity[own[left_out]] = -np.inf
+    return own[~left_out]
+
 
 def match_ranks(similarity: np.ndarray, matches: np.ndarray) -> np.ndarray:
     """The places of the matches, from 1 and in rising order. Ties go to the earlier gallery image.
@@ -64,7 +76,7 @@ class ReidScores(Metric):
         if not scored:
             raise SafedistError("no query has a gallery image of its identity from another camera. Check the labels.")
         first, average_precision, last_precision = torch.tensor(scored, dtype=torch.float64).T
-        cmc = {f"rank{k}": (first <= k).double().mean() for k in (1, 5, 10)}
+        cmc = {f"rank{k}": (first <= k).double().mean() for k in RANKS}
         return {**cmc, "map": average_precision.mean(), "minp": last_precision.mean()}
 
     def _ranks(self) -> Iterator[np.ndarray]:
@@ -79,8 +91,5 @@ class ReidScores(Metric):
         identities, cameras = dim_zero_cat(self.gallery_labels).T.contiguous().cpu().numpy()
         labels = dim_zero_cat(self.query_labels).tolist()
         for similarity, (identity, camera) in zip(similarity_rows(queries, gallery), labels, strict=True):
-            own = np.flatnonzero(identities == identity)
-            left_out = cameras[own] == camera
-            if not left_out.all():
-                similarity[own[left_out]] = -np.inf
-                yield match_ranks(similarity, own[~left_out])
+            if len(matches := scored_matches(similarity, identities, cameras, identity, camera)):
+                yield match_ranks(similarity, matches)

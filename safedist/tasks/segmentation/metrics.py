@@ -25,19 +25,25 @@ class SegmentationScores(Metric):
         self.add_state("confusion", torch.zeros(classes, classes, dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, estimates: Tensor, labels: Tensor) -> None:
-        cells = (labels.long() * len(self.class_names) + estimates)[labels != IGNORED]
-        self.confusion += torch.bincount(cells, minlength=self.confusion.numel()).view_as(self.confusion)
+        self.confusion += confusion_of(estimates, labels, len(self.class_names))
 
     def compute(self) -> dict[str, Tensor]:
         if not self.confusion.any():
             warn("every validation pixel is ignored, so there are no scores. Check data.ignore_index.")
             return {}
-        right = self.confusion.diagonal().double()
-        unions = self.confusion.sum(0) + self.confusion.sum(1) - right
-        ious = {
-            f"iou/{name}": overlap / union
-            for name, overlap, union in zip(self.class_names, right, unions, strict=True)
-            if union
-        }
-        miou = torch.stack(list(ious.values())).mean()
-        return {"miou": miou, "pixel_accuracy": right.sum() / self.confusion.sum(), **ious}
+        return scores_of(self.confusion, self.class_names)
+
+
+def confusion_of(estimates: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """The number of pixels by their label, in rows, and their estimate."""
+    cells = (labels.long() * classes + estimates)[labels != IGNORED]
+    return torch.bincount(cells, minlength=classes**2).view(classes, classes)
+
+
+def scores_of(confusion: Tensor, class_names: Sequence[str]) -> dict[str, Tensor]:
+    right = confusion.diagonal().double()
+    unions = confusion.sum(0) + confusion.sum(1) - right
+    present = unions.nonzero()[:, 0]
+    ious = right[present] / unions[present]
+    by_class = {f"iou/{class_names[label]}": iou for label, iou in zip(present.tolist(), ious, strict=True)}
+    return {"miou": ious.mean(), "pixel_accuracy": right.sum() / confusion.sum(), **by_class}
