@@ -100,39 +100,25 @@ def test_two_ranks_say_what_they_read_then_train_and_score(pools, tmp_path, task
     assert np.isfinite(json.loads(stdout)[score])
 
 
-def as_the_first_release_saved_it(run):
-    text = (run / "recipe.yaml").read_text()
-    (run / "recipe.yaml").write_text(text[: text.index("# The data")])
-
-
 def test_a_run_with_misread_classes_is_scored_but_not_resumed(pools, tmp_path):
     layouts.paddlex_lists(tmp_path / "set")
     pools[1].run(captured, jobs.train, recipe_for("detection", tmp_path, "data.class_file=null"), None)
-    as_the_first_release_saved_it(tmp_path / "run")
     change = "the 3 classes were ant, moth, wasp; the 3 now are wasp, ant, moth"
 
     saved = load_run(tmp_path / "run", ["data.class_file=auto"])
     [(stdout, _, warned)] = pools[1].run(captured, jobs.evaluate, saved, tmp_path / "run", None, False)
     assert "ap/wasp" in json.loads(stdout)
     assert change in warned
-    with pytest.raises(SafedistError, match=f"(?s){change}.*the split now comes from the lists train_list.txt"):
+    with pytest.raises(SafedistError, match=change):
         jobs.train(recipe_for("detection", tmp_path), str(tmp_path / "run"))
 
 
-def test_resuming_names_a_split_that_changed_and_only_that(pools, tmp_path):
+def test_resuming_refuses_a_split_that_changed_and_only_that(pools, tmp_path):
     layouts.images_and_masks(tmp_path / "set")
 
     def warnings_of(*settings):
         return pools[1].run(captured, jobs.train, recipe_for("segmentation", tmp_path, *settings), "auto")[0][2]
 
     assert "not read as it was" not in warnings_of() + warnings_of("run.max_steps=3")
-    assert "the images or their order differ" in warnings_of("run.max_steps=4", "data.split_seed=1")
-
-
-def test_a_change_of_the_rules_is_told_only_to_runs_of_the_first_release(tmp_path):
-    layouts.train_eval_folders(tmp_path)
-    data, recipe = read("detection", tmp_path)[0], {"data": {"root": str(tmp_path)}}
-    assert data.data_changes(recipe, None, True) == [
-        "the split is now images/train for training, images/eval for validation"
-    ]
-    assert data.data_changes(recipe, data.data_summary(full=False), True) == []
+    with pytest.raises(Exception, match="the images or their order differ"):
+        warnings_of("run.max_steps=4", "data.split_seed=1")
