@@ -34,7 +34,7 @@ class Optimizers:
         elif not named or not all(isinstance(value, Optimizer) for value in named.values()):
             raise SafedistError("optimizer must be a torch.optim.Optimizer, or a mapping from names to optimizers.")
         self.by_name: Mapping[str, Optimizer] = MappingProxyType(named)
-        self._interval, self._precision, self._shard = config.scheduler_interval, config.precision, config.shard
+        self._config, self._precision, self._shard = config, config.precision, config.shard
         self._strategy = strategy
         self.schedulers = _match_schedulers(scheduler, named)
         self._updated_this_epoch: set[str] = set()
@@ -52,9 +52,11 @@ class Optimizers:
         self._is_training = False
         for name in self._with_closures:
             self.check_closure(name, True)
+
+    def check_plateaus(self) -> None:
         for schedule in self.schedulers.values():
             if isinstance(plateau := getattr(schedule, "lr_scheduler", schedule), ReduceLROnPlateau):
-                _check_plateau(plateau, config)
+                _check_plateau(plateau, self._config)
 
     def names_for(self, name: str | None) -> list[str]:
         if name is not None and name not in self.by_name:
@@ -103,7 +105,7 @@ class Optimizers:
         """After an update that was applied."""
         for key in self.names_for(name):
             self._updated_this_epoch.add(key)
-            if self._interval == "step" or key in self._counting:
+            if self._config.scheduler_interval == "step" or key in self._counting:
                 self._advance(key)
 
     def can_skip_on_device(self, name: str | None) -> bool:
@@ -148,7 +150,7 @@ class Optimizers:
         self._epochs += 1
         for key in self._counting:
             self.schedulers[key].step(self._epochs, score)
-        if self._interval == "epoch":
+        if self._config.scheduler_interval == "epoch":
             for key in self._updated_this_epoch - self._counting:
                 self._advance(key)
         self._updated_this_epoch.clear()
