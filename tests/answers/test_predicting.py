@@ -16,6 +16,8 @@ from PIL import ExifTags, Image
 from safedist import SafedistError
 from safedist.tasks import _predicting
 from safedist.tasks._answers.workers import map_in_workers
+from safedist.tasks._answers.writer import Item
+from safedist.tasks.depth.predict import DepthWriter
 from tests.answers.trainers import TASKS, on_one_rank, untrained
 from tests.tasks.truths import read
 
@@ -218,3 +220,14 @@ def export_by_its_metadata(task, sets, item):
 def test_the_exported_preprocessing_gives_the_predictors_result(pools, sets, tmp_path, task, output, key):
     exported, predicted = on_one_rank(pools, export_by_its_metadata, task, sets, write_photos(tmp_path, task)[0])
     torch.testing.assert_close(exported[output].squeeze(), predicted[key], atol=1e-4, rtol=1e-4)
+
+
+def test_a_prediction_replaces_an_earlier_one_but_not_the_truth_beside_its_image(tmp_path):
+    writer, item = DepthWriter(tmp_path, 1000), Item(tmp_path / "1.jpg", "1")
+    for metres in (1.0, 2.0):
+        writer.write(item, Image.new("RGB", (4, 4)), {"depth": torch.full((4, 4), metres)})
+    assert Image.open(tmp_path / "1-depth.png").getextrema() == (2000, 2000)
+    Image.new("I;16", (4, 4), 700).save(tmp_path / "1-depth.png")
+    with pytest.raises(SafedistError, match="may be its truth"):
+        writer.write(item, Image.new("RGB", (4, 4)), {"depth": torch.ones(4, 4)})
+    assert Image.open(tmp_path / "1-depth.png").getextrema() == (700, 700)

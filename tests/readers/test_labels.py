@@ -194,6 +194,14 @@ def test_vocs_difficult_mark_reaches_the_score(tmp_path):
     assert read("detection", tmp_path)[0].val_loader.dataset[1]["targets"]["difficult"].tolist() == [True, False]
 
 
+def test_a_range_that_trims_a_sensors_ends_is_only_warned_of(tmp_path):
+    layouts.rgb_and_depth(tmp_path)
+    farthest = summary("depth", tmp_path)["depth_range"][1]
+    assert "lie outside" in read("depth", tmp_path, max_depth=0.9 * farthest)[1][0]
+    with pytest.raises(SafedistError, match=r"lie outside.*data\.check_depth_scale=false"):
+        read("depth", tmp_path, max_depth=0.5 * farthest)
+
+
 def test_a_depth_beyond_16_bits_is_refused_with_a_scale_that_holds_it():
     metres = np.array([[1.0, 80.0]], np.float32)
     with pytest.raises(SafedistError, match=r"80\.0 m.* 65\.5 m.*trainer\.depth_scale to 819 "):

@@ -118,3 +118,17 @@ def test_one_list_for_both_splits_must_be_asked_for(tmp_path):
     shutil.copy(lists / "train.txt", lists / "val.txt")
     with pytest.raises(SafedistError, match=r"every training image .* also validates.*data\.overlap=train"):
         read("detection", tmp_path)
+
+
+def test_masks_are_not_scored_under_other_class_numbers(tmp_path):
+    begin("segmentation", tmp_path)
+    write(tmp_path / "classes.txt", ["ground", "cat", "dog"])
+    data, _ = read("segmentation", tmp_path)
+
+    def compare(*known):
+        return data.data_changes({"data": {"root": "elsewhere"}, "trainer": {"class_names": list(known)}}, None, False)
+
+    assert compare("ground", "cat", "dog") == compare("ground", "cat", "dog", "fox") == []
+    for known in (("ground", "dog", "cat"), ("ground", "cat"), ("ground", "cat", "fox", "dog")):
+        with pytest.raises(SafedistError, match=r"numbers its classes in another way.*data\.class_file"):
+            compare(*known)

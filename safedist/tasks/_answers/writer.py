@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from PIL import Image
 from torch import Tensor
 
-from safedist.tasks._folders.outputs import save_picture
+from safedist import SafedistError
+from safedist.tasks._folders.outputs import own_outputs, save_picture
 
 Result = dict[str, Tensor]
 
@@ -50,4 +51,7 @@ class Writer(ABC):
     def _save(self, picture: Image.Image, item: Item, kind: str) -> None:
         path = self.out / f"{item.name}-{kind}.png"
         path.parent.mkdir(exist_ok=True)
+        # Sets name their own maps in this way too.
+        if path.exists() and path.parent.samefile(item.path.parent) and not own_outputs([path]):
+            raise SafedistError(f"{path} lies beside its image, and may be its truth. Give another --out.")
         save_picture(picture, path)

@@ -59,7 +59,8 @@ class Summarised(ABC):
         """Keeps a run's training images out of its validation, or refuses. Gives what there is to warn of."""
         summary, record = self.data_summary(full=False), record or {}
         is_same_folder = Path(str(recipe["data"].get("root"))).expanduser().resolve() == self._notes.root.resolve()
-        misfits, renamed = _class_changes(summary, dict(_settings(recipe)))
+        saved = dict(_settings(recipe))
+        misfits, renamed = _class_changes(summary, saved)
         differences = []
         if record.get("order", summary["order"]) != summary["order"]:
             before, now = (
@@ -71,10 +72,13 @@ class Summarised(ABC):
             if misfits or differences:
                 raise SafedistError(
                     "\n  ".join(["the data is not read as it was when the run began:", *misfits, *differences])
-                    + "\nPut the data and its settings back, or start a new run from these weights with run.init_from "
-                    "and another run.output_dir."
+                    + "\nPut the data and its settings back, or start a new run in another run.output_dir. With "
+                    "run.init_from, keep the old validation images, since these weights have seen the others."
                 )
             return renamed
+        # Boxes are matched with the model's classes by name. The pixels of a mask are scored by their numbers.
+        if misfits and "classes" in summary and "objects" not in summary:
+            _refuse_renumbered(summary["classes"], saved["class_names"], misfits[0])
         if "images" in record and (told := self._keep_split(record["images"], is_same_folder)):
             differences = told
         elif "images" not in record and is_same_folder and differences:
@@ -120,6 +124,14 @@ class Summarised(ABC):
             )
         self._validate_on(chosen)
         return [told]
+
+
+def _refuse_renumbered(names: Sequence[str], known: Sequence[str], change: str) -> None:
+    if len(names) > len(known) or _have_moved(names, known[: len(names)]) or set(names) & set(known[len(names) :]):
+        raise SafedistError(
+            f"the data numbers its classes in another way than the run: {change}. Give data.class_file a table "
+            "with the run's classes, in the run's order."
+        )
 
 
 def _refuse_other_draw(record: dict[str, Any], summary: dict[str, Any], notes: Notes) -> None:
