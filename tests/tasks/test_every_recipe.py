@@ -7,6 +7,7 @@ import pytest
 
 from tests.commands import command, succeed
 from tests.run_folder import log_of, saved_steps
+from tests.tasks.own_parts import OWN_PARTS
 from tests.tasks.tiny_recipes import RECIPES, task_of, write_data
 
 EVERY_RUN = ["data.workers=0", "run.device=cpu", "run.max_steps=4", "run.log_every=1", "run.split_check=error"]
@@ -19,10 +20,17 @@ FEATURES = {
     "max_time": (["run.max_time=1h"], ["demo"]),
     "micro_batch_size": (["run.micro_batch_size=1", "run.batch_norm=local"], ["depth/small"]),
     "shard the model": (["run.shard=model"], [recipe for recipe in RECIPES if "fusion" not in recipe]),
+    "own parts": (OWN_PARTS, [recipe for recipe in RECIPES if recipe.endswith("/small")]),
+    "a plain ViT": (["model.backbone=test_vit"], [recipe for recipe in RECIPES if recipe.endswith("/small")]),
+    # The first epoch has three steps, so the run is stopped before these end, and goes on past their end.
+    "mosaic": (
+        ["data.mosaic=0.7", "data.colour_jitter=0.3", "data.augment_epochs=1"],
+        ["detection/small", "fusion/small"],
+    ),
     "shard the optimizer": (["run.shard=optimizer"], ["fusion/small", "fusion/m3fd"]),
 }
 # `make test` takes every recipe as it ships, and these rows.
-QUICK = {("demo", "shard the model"), ("demo", "max_time"), ("depth/small", "micro_batch_size")}
+QUICK = {("demo", "shard the model"), ("demo", "max_time"), ("depth/small", "micro_batch_size"), ("demo", "bf16")}
 TABLE = [
     pytest.param(
         recipe, feature, marks=[pytest.mark.long] * (feature != "as-shipped" and (recipe, feature) not in QUICK)
@@ -95,6 +103,8 @@ def test_a_stopped_run_resumes_to_the_same_bytes_and_on_other_ranks(command_pool
         alone = predictions(command_pools[1], moved, folder, tmp_path / "alone")
         assert predictions(command_pools[3], moved, folder, tmp_path / "shared") == alone
         assert len(alone) > 3
+    if feature in ("own parts", "a plain ViT"):
+        succeed(command_pools[1], "export", moved, "--out", tmp_path / "model.pt2")
     if feature == "ema_decay":
         check_the_average(two, stopped, json.loads(scores), data / task.inputs)
     if feature == "recompute":

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from safedist import TrainerConfig
-from safedist.tasks.reid import ReidModel, ReidTrainer
+from safedist.tasks.reid import ReidModel, ReidTrainer, draw_demo_set
 from tests.cli.harness import safedist
 from tests.tasks.drawn import write_market
 from tests.tasks.runs import build, fit_and_predict
@@ -100,6 +100,17 @@ def test_sgd_under_fp16_with_74_identities_changes_the_weights(pools, tmp_path):
     assert len(first[0]["classifier.weight"]) == 74
     assert not {"backbone.conv1.0.weight", "pool.power", "neck.weight", "classifier.weight"} & set(first[1])
     assert "neck.bias" in first[1]
+
+
+def fit(*recipe):
+    return build(*recipe).fit()
+
+
+def test_the_demo_learns(pools, tmp_path):
+    settings = ["run.eval_every=150", f"run.output_dir={tmp_path / 'run'}"]
+    [scores] = pools[1].run(fit, "demo", draw_demo_set(tmp_path / "set"), *settings)
+    # There are 24 identities to choose from.
+    assert scores["rank1"] > 0.5
 
 
 @pytest.mark.long

@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from safedist import SafedistError
+from safedist.tasks._colours import ColourJitter
 from safedist.tasks._images import IMAGENET_MEAN
 from safedist.tasks._own_transform import Transform, checked, own_transform
 
@@ -74,7 +75,7 @@ class Augmentation:
         self.turn = v2.RandomRotation(rotation, v2.InterpolationMode.BILINEAR, fill=fill) if rotation else None
         self.crop = v2.RandomCrop(window, pad_if_needed=True, fill=fill)
         self.flip = v2.RandomHorizontalFlip(0.5 if flip else 0.0)
-        self.colours = v2.ColorJitter(colour_jitter, colour_jitter, colour_jitter)
+        self.colours = ColourJitter(colour_jitter)
         self.transform = own_transform(transform)
 
     def __call__(self, image: Image.Image, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,7 +83,7 @@ class Augmentation:
         zoom = torch.empty(()).uniform_(*self.zoom).item()
         size = max(round(height * zoom), 1), max(round(width * zoom), 1)
         pixels, moved = self.flip(*self._cropped(image, target, size))
-        pixels = self.colours(pixels).as_subclass(Tensor)
+        pixels = self.colours(pixels.as_subclass(Tensor))
         if self.transform:
             pixels, moved = self.transform.pair(pixels, moved)
         return pixels, checked(moved, self.window, "a map").to(target.dtype)

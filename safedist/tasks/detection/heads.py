@@ -26,6 +26,7 @@ Losses = dict[str, Tensor | Mean]
 _SCORE_THRESHOLD = 0.05
 _MAX_DETECTIONS = 100
 _SHAPES = (0.5, 1.0, 2.0)
+_ONE_STAGE_ROWS = ("head.classification_head.cls_logits.weight", "head.classification_head.cls_logits.bias")
 
 
 class _Anchors(AnchorGenerator):
@@ -86,6 +87,8 @@ def _anchor_counts(detector: FCOS | RetinaNet, features: list[Tensor]) -> list[i
 
 
 class Fcos(FCOS):
+    class_rows = _ONE_STAGE_ROWS
+
     def __init__(self, channels: int, strides: Sequence[int], num_classes: int, convs: int) -> None:
         super().__init__(
             _no_backbone(channels),
@@ -109,6 +112,8 @@ class Fcos(FCOS):
 
 
 class Retina(RetinaNet):
+    class_rows = _ONE_STAGE_ROWS
+
     def __init__(self, channels: int, strides: Sequence[int], num_classes: int, convs: int) -> None:
         super().__init__(
             _no_backbone(channels),
@@ -148,6 +153,9 @@ class _CountingSampler:
 
 class TwoStage(FasterRCNN):
     """Faster R-CNN, whose class 0 is the background."""
+
+    class_rows = ("roi_heads.box_predictor.cls_score.weight", "roi_heads.box_predictor.cls_score.bias")
+    adjacent_class_rows = ("roi_heads.box_predictor.bbox_pred.weight", "roi_heads.box_predictor.bbox_pred.bias")
 
     def __init__(self, channels: int, strides: Sequence[int], num_classes: int) -> None:
         super().__init__(

@@ -79,6 +79,11 @@ class DetectionModel(nn.Module):
             norm.eval()
         return self
 
+    def name_classes(self, names: Sequence[str]) -> None:
+        """With their names, `init_from` gives each class the weights of its namesake."""
+        detector: Any = self.detector
+        detector.class_names = ["__background__", *names] if isinstance(detector, TwoStage) else list(names)
+
     def _freeze(self, patterns: Sequence[str]) -> None:
         for pattern in patterns:
             matched = [parameter for name, parameter in self.named_parameters() if fnmatchcase(name, pattern)]

@@ -15,6 +15,7 @@ from torchvision import tv_tensors
 from torchvision.ops import clip_boxes_to_image
 from torchvision.transforms import v2
 
+from safedist.tasks._colours import ColourJitter
 from safedist.tasks._images import image_size, read_rgb
 from safedist.tasks._own_transform import OwnTransform, Transform, checked, own_transform, refuse
 from safedist.tasks.detection.canvas import Placement
@@ -80,7 +81,7 @@ class TrainingImages(Dataset[dict[str, Any]]):
 
     def __init__(self, records: list[Record], pictures: Pictures, augmentation: Augmentation) -> None:
         self.records, self.pictures, self.augmentation = records, pictures, augmentation
-        self._colours = v2.ColorJitter(*[augmentation.colour_jitter] * 3) if augmentation.colour_jitter else None
+        self._colours = ColourJitter(augmentation.colour_jitter) if augmentation.colour_jitter else None
         self._own = own_transform(augmentation.transform)
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from safedist import SafedistError
 from safedist.tasks._answers.analysis import Sample, named, samples_of
@@ -18,6 +18,7 @@ from safedist.tasks._predicting import Map
 from safedist.tasks._training import TaskTrainer
 from safedist.tasks.detection.canvas import PADDING, Placement
 from safedist.tasks.detection.heads import Boxes, TwoStage
+from safedist.tasks.detection.model import DetectionModel
 from safedist.tasks.detection.predict import DetectionWriter
 
 
@@ -26,6 +27,7 @@ class DetectionTrainer(TaskTrainer):
 
     def __init__(
         self,
+        model: nn.Module,
         *args: Any,
         size: tuple[int, int],
         class_names: Sequence[str],
@@ -33,7 +35,9 @@ class DetectionTrainer(TaskTrainer):
         draw_threshold: float = 0.5,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        if isinstance(model, DetectionModel):
+            model.name_classes(class_names)
+        super().__init__(model, *args, **kwargs)
         self.size = size[0], size[1]
         self.class_names, self.category_ids = list(class_names), list(category_ids)
         self.draw_threshold = draw_threshold

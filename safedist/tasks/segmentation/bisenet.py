@@ -88,6 +88,10 @@ class BiSeNetV2(nn.Module):
     `pretrained` may name a file with the weights of the two branches, such as another run's.
     """
 
+    class_rows = tuple(
+        f"{head}.2.{kind}" for head in ("head", "aux2", "aux3", "aux4", "aux5") for kind in ("weight", "bias")
+    )
+
     def __init__(self, num_classes: int, pretrained: Literal[False] | str = False) -> None:
         super().__init__()
         self.detail = nn.Sequential(_stage(_Plain, 3, 64, 2), _stage(_Plain, 64, 64, 3), _stage(_Plain, 64, 128, 3))

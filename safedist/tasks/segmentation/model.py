@@ -17,6 +17,8 @@ def class_head(inputs: int, hidden: int, num_classes: int) -> nn.Sequential:
 class SegmentationModel(nn.Module):
     """Maps 8-bit or normalised images to logits: at stride 4 under `out`, and in training also at 16 under `aux`."""
 
+    class_rows = ("head.weight", "head.bias", "aux.2.weight", "aux.2.bias")
+
     def __init__(
         self,
         num_classes: int,

@@ -30,6 +30,7 @@ class SegmentationTrainer(MapTrainer):
 
     def __init__(
         self,
+        model: Any,
         *args: Any,
         size: Size | None = None,
         aux_weight: NonNegativeFloat = 1.0,
@@ -37,7 +38,10 @@ class SegmentationTrainer(MapTrainer):
         class_names: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, size=size, **kwargs)
+        if class_names is not None and hasattr(model, "class_rows"):
+            # With their names, `init_from` gives each class the weights of its namesake.
+            model.class_names = list(class_names)
+        super().__init__(model, *args, size=size, **kwargs)
         self.class_names = None if class_names is None else list(class_names)
         self._aux_weight, self._hard_pixels = aux_weight, hard_pixels
 
