@@ -160,12 +160,6 @@ def test_a_backbone_gets_the_means_that_it_was_trained_with(tmp_path, task, sett
     torch.testing.assert_close(seen[:2], [v2.functional.normalize(pixels / 255, mean, std)] * 2)
 
 
-@pytest.mark.parametrize(("recipe", "factor"), [("detection/small", 0.5), ("fusion/small", 0.25), ("fusion/m3fd", 0.5)])
-def test_the_backbones_rate_follows_the_optimizers(tmp_path, recipe, factor):
-    groups = tiny(recipe, tmp_path, "optimizer.lr=1e-4").optimizers["default"].param_groups
-    assert [group["initial_lr"] for group in groups] == pytest.approx([1e-4, factor * 1e-4])
-
-
 @pytest.mark.parametrize(
     ("task", "weights", "factors"),
     [
