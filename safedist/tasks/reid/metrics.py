@@ -1,6 +1,6 @@
 """Exact CMC, mAP and mINP."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from safedist import SafedistError
 from safedist.tasks._precision import at_least_float32
+from safedist.tasks.reid.reranking import reranked_rows
 from safedist.tasks.reid.similarity import similarity_rows
 
 RANKS = (1, 5, 10)
@@ -44,7 +45,8 @@ def match_ranks(similarity: np.ndarray, matches: np.ndarray) -> np.ndarray:
 class ReidScores(Metric):
     """`rank1`, `rank5`, `rank10`, `map` and `minp` by cosine distance.
 
-    Gallery images of a query's own identity and camera are left out, and a query without a match is skipped.
+    Gallery images of a query's own identity and camera are left out, and a query without a match is skipped. With
+    `rerank`, the same scores after re-ranking come under `reranked/`.
     """
 
     bare_keys = True
@@ -55,8 +57,9 @@ class ReidScores(Metric):
     query_labels: list[Tensor]
     gallery_labels: list[Tensor]
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, rerank: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.rerank = rerank
         for name in ("queries", "gallery", "query_labels", "gallery_labels"):
             self.add_state(name, [], dist_reduce_fx="cat")
 
@@ -69,8 +72,13 @@ class ReidScores(Metric):
         self.gallery_labels.append(labels[~is_query])
 
     def compute(self) -> dict[str, Tensor]:
+        scores = self._scores(similarity_rows)
+        reranked = self._scores(reranked_rows) if self.rerank else {}
+        return scores | {f"reranked/{key}": score for key, score in reranked.items()}
+
+    def _scores(self, rows: Callable[..., Iterator[np.ndarray]]) -> dict[str, Tensor]:
         scored = []
-        for ranks in self._ranks():
+        for ranks in self._ranks(rows):
             precisions = np.arange(1, len(ranks) + 1) / ranks
             scored.append((ranks[0], precisions.mean(), precisions[-1]))
         if not scored:
@@ -79,7 +87,7 @@ class ReidScores(Metric):
         cmc = {f"rank{k}": (first <= k).double().mean() for k in RANKS}
         return {**cmc, "map": average_precision.mean(), "minp": last_precision.mean()}
 
-    def _ranks(self) -> Iterator[np.ndarray]:
+    def _ranks(self, rows: Callable[..., Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
         """The places of the matches, for each query that has one."""
         # torchmetrics' own sync, outside a SafeTrainer, leaves a tensor in the list's place.
         gallery = [self.gallery] if isinstance(self.gallery, Tensor) else self.gallery
@@ -90,6 +98,6 @@ class ReidScores(Metric):
             return
         identities, cameras = dim_zero_cat(self.gallery_labels).T.contiguous().cpu().numpy()
         labels = dim_zero_cat(self.query_labels).tolist()
-        for similarity, (identity, camera) in zip(similarity_rows(queries, gallery), labels, strict=True):
+        for similarity, (identity, camera) in zip(rows(queries, gallery), labels, strict=True):
             if len(matches := scored_matches(similarity, identities, cameras, identity, camera)):
                 yield match_ranks(similarity, matches)
