@@ -2,7 +2,6 @@
 
 import shutil
 import uuid
-from contextlib import ExitStack
 from functools import partial, reduce
 from operator import or_
 from pathlib import Path
@@ -11,16 +10,15 @@ from typing import Any
 from torch import nn
 
 from safedist._checkpoint import format
-from safedist._checkpoint.checkpointer import Checkpointer
-from safedist._checkpoint.contents import capture
+from safedist._checkpoint.checkpointer import Capture, Checkpointer
 from safedist._checkpoint.folder import prune
 from safedist._checkpoint.format import Checkpoint, FileFacts
 from safedist._checkpoint.shares import Shares
+from safedist._checkpoint.tensor_files import in_file_order, stream_weights
 from safedist._checkpoint.values import Staging
-from safedist._checkpoint.weights import split_state
+from safedist._checkpoint.weights import classes_of, split_state
 from safedist._compat import is_sharded
 from safedist._runtime import world
-from safedist._runtime.activity import phase
 from safedist._runtime.communication import broadcast_object, gather_objects, on_rank
 from safedist._runtime.drafts import UNFINISHED
 from safedist._runtime.notices import warn
@@ -31,8 +29,8 @@ from safedist.errors import SafedistError
 class DividedCheckpointer(Checkpointer):
     _problem: str | None = None
 
-    def _claim(self, held: ExitStack) -> None:
-        super()._claim(held)
+    def begin(self, step: int, recipe: str | None, *, has_steps_left: bool) -> None:
+        super().begin(step, recipe, has_steps_left=has_steps_left)
         mark = on_rank("marking the run folder", self._leave_mark)
         blind = [rank for rank, sees in enumerate(gather_objects("the mark", (self._run / mark).is_dir())) if not sees]
         if world.rank() == 0:
@@ -51,28 +49,23 @@ class DividedCheckpointer(Checkpointer):
             raise SafedistError(f"cannot write to {self._run}: {error.strerror}. Choose another output_dir.") from None
         return mark
 
-    def save(self) -> None:
-        with phase("saving a checkpoint"):
-            self.report_failure()
-            shares = Shares()
-            try:
-                checkpoint = capture(self._state, partial(self._take_parts, shares))
-            except SafedistError as error:
-                self._write_weights()
-                raise self._rescued(error) from None
-            weights = _take_weights(shares, checkpoint.weights, self._state.model, "model")
-            draft = format.draft_folder(self._run / "checkpoints", checkpoint.step)
-            self._problem = self._write_shares(checkpoint._replace(weights=weights), shares, draft)
-            if world.rank() == 0:
-                shutil.rmtree(draft, ignore_errors=True)
+    def save(self, capture: Capture) -> None:
+        self.report_failure()
+        shares = Shares()
+        checkpoint = capture(partial(self._take_parts, shares))
+        weights = _take_weights(shares, checkpoint.weights, self._program.model, "model")
+        draft = format.draft_folder(self._run / "checkpoints", checkpoint.step)
+        self._problem = self._write_shares(checkpoint._replace(weights=weights), shares, draft)
+        if world.rank() == 0:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def _take_parts(self, shares: Shares, parts: dict[str, Any]) -> dict[str, Any]:
         optimizers = parts["optimizers"]
         for name in ("optimizers", "inner"):
             own = shares.take(optimizers[name], name, whole_too=True)
             optimizers[name] = reduce(_merged, gather_objects("the optimizers' state", own))
-        if average := self._state.average:
-            parts["ema"]["tensors"] = _take_weights(shares, parts["ema"]["tensors"], average.model, "ema")
+        if "ema" in parts:
+            parts["ema"]["tensors"] = _take_weights(shares, parts["ema"]["tensors"], self._program.model, "ema")
         return shares.take(parts, "state")
 
     def _write_shares(self, checkpoint: Checkpoint, shares: Shares, draft: Path) -> str | None:
@@ -91,7 +84,7 @@ class DividedCheckpointer(Checkpointer):
         try:
             weights, state = Staging().copy([checkpoint.weights, checkpoint.state])
             format.write_with_shares(checkpoint._replace(weights=weights, state=state), draft, files)
-            prune(self._run, self._state.config.keep_checkpoints, self._state.config.monitor_mode)
+            prune(self._run, self._program.config)
         except (OSError, RuntimeError) as error:
             return self._failure(checkpoint.step, error)
         return None
@@ -101,25 +94,22 @@ class DividedCheckpointer(Checkpointer):
         if problem:
             warn(problem)
 
-    def finish(self, *, with_checkpoint: bool) -> None:
-        if with_checkpoint:
-            self.save()
+    def finish(self, average: nn.Module | None) -> None:
         problem, self._problem = self._problem, None
         if problem:
             raise SafedistError(problem)
-        with phase("saving the last checkpoint"):
-            self._write_weights()
+        self.write_weights(average)
 
-    def _write_weights(self) -> None:
+    def write_weights(self, average: nn.Module | None) -> None:
         """Rank 0 gets one whole tensor at a time."""
-        average = {format.AVERAGE: self._state.average.model} if self._state.average else {}
-        for file, model in {format.WEIGHTS: self._state.model, **average}.items():
-            weights = format.in_file_order(split_state(model)[0])
+        averages = {} if average is None else {format.AVERAGE: average}
+        for file, model in {format.WEIGHTS: self._program.model, **averages}.items():
+            weights = in_file_order(split_state(model)[0])
             wholes = (value.clone() if is_sharded(value) else value for value in weights.values())
             problem = None
             try:
                 if world.rank() == 0:
-                    format.stream_weights(weights, wholes, self._run / file)
+                    stream_weights(weights, wholes, self._run / file, classes_of(model))
             except OSError as error:
                 problem = self._unwritten(error)
             # The other ranks give their rows, and need rank 0 to take them even if it has failed.

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from contextlib import chdir
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from schedulefree import AdamWScheduleFree
 
-from safedist._checkpoint import format
+from safedist._checkpoint import tensor_files
 from tests.checkpoints.runs import DiskFillsUp, Run, run, run_on_a_full_disk
 from tests.ranks import Ranks, own_rank
 from tests.run_folder import saved_steps
@@ -134,8 +135,10 @@ def test_a_full_disk_costs_a_checkpoint_and_not_the_run(pools, tmp_path):
 
 
 def resume_in_own_folder(case):
-    case.settings["output_dir"] /= str(own_rank())
-    resume(case)
+    (own := case.settings["output_dir"] / str(own_rank())).mkdir()
+    case.settings["output_dir"] = "run"
+    with chdir(own):
+        resume(case)
 
 
 def test_a_folder_that_the_ranks_do_not_share_is_refused_before_the_first_step(pools, tmp_path):
@@ -146,6 +149,6 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused_before_the_first_step(p
 def test_streamed_weights_are_plain_safetensors(tmp_path):
     kinds = [torch.bool, torch.bfloat16, torch.int64, torch.float32, torch.complex64, torch.complex128]
     weights = {str(kind): torch.arange(6).view(2, 3).T.to(kind) for kind in kinds}
-    weights = format.in_file_order(weights | {"scalar": torch.tensor(0.5), "empty": torch.zeros(0, 2)})
-    format.stream_weights(weights, iter(weights.values()), tmp_path / "model.safetensors")
-    torch.testing.assert_close(format.load_tensors(tmp_path / "model.safetensors"), weights, rtol=0, atol=0)
+    weights = tensor_files.in_file_order(weights | {"scalar": torch.tensor(0.5), "empty": torch.zeros(0, 2)})
+    tensor_files.stream_weights(weights, iter(weights.values()), tmp_path / "model.safetensors")
+    torch.testing.assert_close(tensor_files.load_tensors(tmp_path / "model.safetensors"), weights, rtol=0, atol=0)
