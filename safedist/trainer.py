@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -9,22 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safedist._checkpoint.resuming import load_run, load_weights
 from safedist._checks.gradient_map import GradientMap
 from safedist._checks.inspector import Inspector
 from safedist._checks.leaks import LeakWatch
+from safedist._evaluation.directions import sources_of
 from safedist._evaluation.evaluator import Evaluator
 from safedist._evaluation.model_state import eval_mode
+from safedist._evaluation.tally import members
 from safedist._parallel.forward_pass import current_pass
 from safedist._reporting.journal import Journal
+from safedist._run.contents import load_run, load_weights
 from safedist._run.loop import Loop
+from safedist._run.settings import choose_monitor_mode
 from safedist._run.setup import start_run
 from safedist._run.state import RunState
 from safedist._run.stepper import Stepper, Watcher
 from safedist._runtime import world
 from safedist._runtime.signals import Requests
 from safedist._step.update import Updater
-from safedist._wording import listing
+from safedist._wording import listing, suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
@@ -44,9 +48,6 @@ class SafeTrainer:
     _before_fit: ClassVar[list[Callable[[Any], None]]] = []
     """How `safedist check` and `verify` get hold of a script's trainer."""
 
-    ema_model: nn.Module
-    """With `ema_decay`, the average of the weights. Without it the name is free."""
-
     def __init__(
         self,
         model: nn.Module,
@@ -64,13 +65,12 @@ class SafeTrainer:
         state = self.__state = start_run(model, optimizer, scheduler, train_loader, config, self)
         requests, journal = self.__requests, self.__journal = Requests(), Journal()
         self.__evaluator, self.__leaks = Evaluator(state, metrics), LeakWatch(state.device)
+        choose_monitor_mode(state.config, self.metrics)
         if val_loader is not None:
             self.__evaluator.feeds_for(val_loader, "val_loader", keep=True)
         self.__stepper, self.__updater = Stepper(state), Updater(state.plans, requests, journal, state.average)
         self.__inspector = Inspector(state, self.__stepper, journal, requests, self.__evaluator.feeds.values())
         self.__loop = Loop(state, self.__stepper, self.__updater, journal, requests)
-        if state.average:
-            self.ema_model = state.average.model
         state.streams.start()
 
     # What a subclass overrides.
@@ -180,7 +180,7 @@ class SafeTrainer:
 
     def load_weights(self, source: str | Path) -> None:
         """From "best", a checkpoint, a run folder or a weights file. Every rank must call it."""
-        self.__loop.checkpointer.report_failure(wait=True)
+        self.__loop.saver.checkpointer.report_failure(wait=True)
         self.__state.optimizers.eval()
         load_weights(self.__state, source)
         self.__state.progress.scored_step = None
@@ -217,6 +217,13 @@ class SafeTrainer:
     def model(self) -> Any:
         """The user's own module, never a wrapper."""
         return self.__state.model
+
+    @cached_property
+    def ema_model(self) -> Any:
+        """With `ema_decay`, the average of the weights."""
+        if not self.__state.average:
+            raise AttributeError("there is no ema_model. Set ema_decay.")
+        return self.__state.average.model
 
     @property
     def optimizers(self) -> Mapping[str, Optimizer]:
@@ -272,8 +279,10 @@ class SafeTrainer:
             raise SafedistError("the run has no end. Set max_steps or max_epochs, or max_time.")
         if resume == "auto" and not self.__has_own_folder:
             raise SafedistError("resume='auto' needs to know where to look. Set output_dir (run.output_dir).")
-        if config.monitor and self.val_loader is None:
-            raise SafedistError(f"monitor is {config.monitor!r}, but nothing is evaluated. Give a val_loader.")
+        is_scored_here = config.monitor and self.val_loader is not None and not overrides("evaluate")
+        if is_scored_here and not any(sources_of(config.monitor or "", self.metrics)):
+            hint = suggestion(config.monitor or "", dict(members(self.metrics)))
+            raise SafedistError(f"monitor is {config.monitor!r}, but the evaluation has no such key. {hint}")
         if self.val_loader is not None and not overrides("eval_step") and not overrides("evaluate"):
             self.eval_step(None)
 

@@ -1,47 +1,45 @@
 """A run's checkpoints during `fit`. Every rank makes the same calls, and a thread of rank 0 touches the disk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from safetensors import SafetensorError
+import torch
+from torch import nn
 
 from safedist._checkpoint import format
-from safedist._checkpoint.contents import capture, restore, saveable_parts
-from safedist._checkpoint.folder import locked, prune, set_aside_after, tidy
+from safedist._checkpoint.folder import link_best, prune, set_aside_after, tidy
 from safedist._checkpoint.format import Checkpoint
 from safedist._checkpoint.frozen import FrozenWeights, untrained_names
-from safedist._checkpoint.resuming import find_checkpoint
-from safedist._checkpoint.values import Staging
-from safedist._checkpoint.weights import split_state
-from safedist._run.state import RunState
+from safedist._checkpoint.lock import locked
+from safedist._checkpoint.tensor_files import write_weights
+from safedist._checkpoint.values import Staging, revive
+from safedist._checkpoint.weights import classes_of, split_state
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import on_every_rank, on_rank
+from safedist._runtime.communication import on_rank
 from safedist._runtime.drafts import write_whole
 from safedist._runtime.notices import warn
+from safedist._runtime.randomness import CPU
+from safedist._step.program import Program
 from safedist.errors import SafedistError
+
+Capture = Callable[..., Checkpoint]
+"""Every rank calls it for the run's live state. It may be given a function that takes out this rank's shards."""
 
 
 class Checkpointer:
-    def __init__(self, state: RunState) -> None:
-        self._state, self._run = state, Path(state.config.output_dir or "")
+    def __init__(self, program: Program) -> None:
+        self._program, self._run = program, Path(program.config.output_dir or "")
         self._staging, self._frozen = Staging(), FrozenWeights(self._run / "checkpoints")
         self._pending: Future[str | None] | None = None
 
     @contextmanager
-    def opened(self, resume: str | Path | None, recipe: str | None, goes_on: bool) -> Iterator[None]:
-        """Holds the run folder, with the state put back to that of the checkpoint. A trainer `goes_on` from its own."""
+    def opened(self) -> Iterator[None]:
+        """Holds the run folder."""
         with ExitStack() as held:
-            with phase("opening the run folder"):
-                on_every_rank("checking the state", lambda: saveable_parts(self._state))
-                self._claim(held)
-                if checkpoint := None if goes_on and resume is None else find_checkpoint(self._state, resume):
-                    source = f"the checkpoint of step {checkpoint.step} in {self._run if resume == 'auto' else resume}"
-                    restore(self._state, checkpoint, source)
-                del checkpoint
-                on_rank("preparing the run folder", lambda: self._prepare(recipe))
+            on_rank("locking the run folder", lambda: self._lock(held))
             self._thread = held.enter_context(ThreadPoolExecutor(1, thread_name_prefix="safedist-checkpoint"))
             try:
                 yield
@@ -49,58 +47,66 @@ class Checkpointer:
                 self.report_failure(wait=True)
                 self._staging = Staging()
 
-    def _claim(self, held: ExitStack) -> None:
-        on_rank("locking the run folder", lambda: self._lock(held))
-
     def _lock(self, held: ExitStack) -> None:
         held.enter_context(locked(self._run))
         tidy(self._run)
 
-    def _prepare(self, recipe: str | None) -> None:
-        try:
-            set_aside_after(self._run, self._state.progress.step)
-            if recipe is not None:
-                write_whole(self._run / "recipe.yaml", recipe)
-        except OSError as error:
-            raise SafedistError(f"cannot write to {self._run}: {error.strerror}. Choose another output_dir.") from None
+    def begin(self, step: int, recipe: str | None, *, has_steps_left: bool) -> None:
+        """Readies the folder for a run that is at this step. A finished run keeps its recipe."""
 
-    def save(self) -> None:
-        """Returns once the state is copied. It waits for the disk only if the last checkpoint is still on its way."""
-        with phase("saving a checkpoint"):
+        def prepare() -> None:
             try:
-                live = capture(self._state)
-            except Exception as error:
-                self._rescue_weights(error)
-                raise
-            if world.rank() == 0:
-                self.report_failure(wait=True)
-                weights = self._staging.copy(live.weights, "weights", contiguous=True)
-                staged = live._replace(weights=weights, state=self._staging.copy(live.state, "state"))
-                untrained = untrained_names(live.weights, self._state.optimizers.tensors())
-                self._pending = self._thread.submit(self._write, staged, untrained)
+                (self._run / "checkpoints").mkdir(exist_ok=True)
+                set_aside_after(self._run, step)
+                link_best(self._run, self._program.config)
+                if recipe is not None and (has_steps_left or not (self._run / "recipe.yaml").exists()):
+                    write_whole(self._run / "recipe.yaml", recipe)
+            except OSError as error:
+                cause = f"cannot write to {self._run}: {error.strerror}"
+                raise SafedistError(f"{cause}. Choose another output_dir.") from None
 
-    def _rescue_weights(self, error: Exception) -> None:
-        """State that cannot be saved must not cost what was learnt."""
+        on_rank("preparing the run folder", prepare)
+
+    def save(self, capture: Capture) -> None:
+        """Returns once the state is copied. It waits for the disk only if the last checkpoint is still on its way."""
+        live = capture()
         if world.rank() == 0:
             self.report_failure(wait=True)
-            self._write_weights()
-        if isinstance(error, SafedistError):
-            raise self._rescued(error) from None
+            weights = self._staging.copy(live.weights, "weights", contiguous=True)
+            staged = live._replace(weights=weights, state=self._staging.copy(live.state, "state"))
+            untrained = untrained_names(live.weights, self._program.optimizers.tensors())
+            self._pending = self._thread.submit(self._write, staged, untrained)
 
-    def _rescued(self, error: SafedistError) -> SafedistError:
-        step, path = self._state.progress.step, self._run / format.WEIGHTS
-        return SafedistError(f"{error}\nThe weights of step {step} are in {path}, for init_from.")
+    def score_early(self, step: int, score: float) -> None:
+        """Gives the step's score to its early checkpoint, which alone has the weights that were scored."""
+        self.report_failure(wait=True)
+        if world.rank() == 0:
+            # If it could not be written, that has been reported.
+            with suppress(OSError):
+                format.set_score(self._run / "checkpoints" / format.folder_name(step, is_early=True), score)
 
     def report_failure(self, *, wait: bool = False) -> None:
         if self._pending and (wait or self._pending.done()) and (problem := self._wait()):
             warn(problem)
 
-    def finish(self, *, with_checkpoint: bool) -> None:
+    def finish(self, average: nn.Module | None) -> None:
         """Returns when all is on the disk, the bare weights too. No later checkpoint will make up for a failure."""
-        if with_checkpoint:
-            self.save()
-        with phase("saving the last checkpoint"):
-            on_rank("the last checkpoint", self._write_out)
+        if problem := on_rank("the last checkpoint", self._wait):
+            raise SafedistError(problem)
+        self.write_weights(average)
+
+    def write_weights(self, average: nn.Module | None) -> None:
+        self.report_failure(wait=True)
+        on_rank("the weights' files", lambda: self._write_weights(average))
+
+    def rescue(self) -> Path | None:
+        """Rank 0 saves the bare weights by itself, since after an error the other ranks may be anywhere."""
+        if world.rank() == 0 and not self._program.strategy.divides_gradients:
+            model = self._program.model
+            with suppress(OSError, RuntimeError, ValueError):
+                write_weights(split_state(model)[0], self._run / format.RESCUED, classes_of(model))
+                return self._run / format.RESCUED
+        return None
 
     def _wait(self) -> str | None:
         """What went wrong with the last checkpoint, if anything did."""
@@ -111,9 +117,14 @@ class Checkpointer:
     def _write(self, checkpoint: Checkpoint, untrained: list[str]) -> str | None:
         try:
             weights, frozen = self._frozen.split(checkpoint.weights, untrained)
+            # An average takes from the model what its state lacks.
+            averages = checkpoint.state.get("ema", {}).get("tensors", {})
+            for name in averages.keys() & (checkpoint.weights.keys() - weights.keys()):
+                if torch.equal(average := revive(averages[name], CPU), checkpoint.weights[name].to(average.dtype)):
+                    del averages[name]
             format.write(checkpoint._replace(weights=weights), self._run / "checkpoints", frozen)
-            prune(self._run, self._state.config.keep_checkpoints, self._state.config.monitor_mode)
-        except (OSError, RuntimeError, SafetensorError) as error:
+            prune(self._run, self._program.config)
+        except (OSError, RuntimeError) as error:
             return self._failure(checkpoint.step, error)
         return None
 
@@ -125,19 +136,20 @@ class Checkpointer:
             "Earlier checkpoints are untouched. Free some space, or check the folder's permissions."
         )
 
-    def _write_out(self) -> None:
-        if problem := self._wait():
-            raise SafedistError(problem)
-        self._write_weights()
-
-    def _write_weights(self) -> None:
-        weights = self._staging.copy(split_state(self._state.model)[0], "weights", contiguous=True)
+    def _write_weights(self, average: nn.Module | None) -> None:
+        weights, classes = split_state(self._program.model)[0], classes_of(self._program.model)
+        untrained = untrained_names(weights, self._program.optimizers.tensors())
         try:
-            format.write_weights(weights, self._run / format.WEIGHTS)
-            if average := self._state.average:
-                weights = self._staging.copy(split_state(average.model)[0], "weights", contiguous=True)
-                format.write_weights(weights, self._run / format.AVERAGE)
-        except (OSError, SafetensorError) as error:
+            trained, frozen = self._frozen.split(weights, untrained, may_write=False)
+            write_weights(trained | weights, self._run / format.WEIGHTS, classes)
+            (self._run / format.TRAINED).unlink(missing_ok=True)
+            if frozen:
+                self._frozen.give_way_to(self._run / format.WEIGHTS, frozen)
+                write_weights(trained, self._run / format.TRAINED, classes)
+            if average is not None:
+                write_weights(split_state(average)[0], self._run / format.AVERAGE, classes)
+            (self._run / format.RESCUED).unlink(missing_ok=True)
+        except OSError as error:
             raise SafedistError(self._unwritten(error)) from None
 
     def _unwritten(self, error: Exception) -> str:
@@ -147,10 +159,10 @@ class Checkpointer:
         )
 
 
-def checkpointer_for(state: RunState) -> Checkpointer:
-    if not state.strategy.divides_state:
-        return Checkpointer(state)
+def checkpointer_for(program: Program) -> Checkpointer:
+    if not program.strategy.divides_state:
+        return Checkpointer(program)
     # torch.distributed.checkpoint takes a second to import.
     from safedist._checkpoint.divided import DividedCheckpointer
 
-    return DividedCheckpointer(state)
+    return DividedCheckpointer(program)

@@ -1,26 +1,19 @@
-"""A run folder: keeping other jobs out, finding its checkpoints, and which of them stay."""
+"""A run folder: finding its checkpoints, and which of them stay."""
 
-import errno
-import fcntl
 import os
 import shutil
-import socket
-import struct
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from safedist._checkpoint import format
 from safedist._checkpoint.format import Checkpoint, DamagedError, list_checkpoints, step_of
-from safedist._runtime.drafts import UNFINISHED
-from safedist.errors import SafedistError
+from safedist._runtime.drafts import UNFINISHED, draft_of
+from safedist.config import TrainerConfig
 
+BEST = "best"
 _DELETED = ".deleting-"
-_lock_files: set[IO[str]] = set()
-_SECONDS_TO_WAIT_FOR_LOCK = 2.0
 
 
 def new_run_folder() -> Path:
@@ -35,7 +28,7 @@ def tidy(run: Path) -> None:
             old.rename(home)
     for prefix in (UNFINISHED, format.REPLACED, _DELETED):
         for leftover in parent.glob(f"{prefix}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink()
 
 
 def newest_whole(run: Path, *, lazily: bool = False) -> tuple[Checkpoint | None, list[str]]:
@@ -53,26 +46,57 @@ def set_aside_after(run: Path, step: int) -> None:
     """Later checkpoints belong to a future that the resumed run replaces. They are kept, under another name."""
     for folder in list_checkpoints(run / "checkpoints"):
         if step_of(folder) > step:
-            aside = folder.parent / "set-aside"
-            aside.mkdir(exist_ok=True)
-            folder.rename(aside / f"{folder.name}-{uuid.uuid4().hex[:4]}")
+            _set_aside(folder, run)
 
 
-def best_checkpoint(run: Path, mode: str) -> Path | None:
-    scores = {}
+def _set_aside(folder: Path, run: Path) -> None:
+    (aside := run / "checkpoints/set-aside").mkdir(exist_ok=True)
+    folder.rename(aside / f"{folder.name}-{uuid.uuid4().hex[:4]}")
+
+
+def best_checkpoint(run: Path, config: TrainerConfig) -> Path | None:
+    """By the config's monitor, or else by the one that the run had last."""
+    best = _best_by_monitor(run, config)
+    return best.get(config.monitor) if config.monitor else next(reversed(best.values()), None)
+
+
+def _best_by_monitor(run: Path, config: TrainerConfig) -> dict[str | None, Path]:
+    """A run may have changed its monitor, and unlike scores are never compared. The latest monitor comes last."""
+    scores: dict[str | None, dict[Path, float]] = {}
+    modes = {}
     for folder in list_checkpoints(run / "checkpoints"):
         with suppress(DamagedError):
-            if (score := format.read_manifest(folder).score) is not None:
-                scores[folder] = score if mode == "max" else -score
-    return max(scores, key=scores.__getitem__, default=None)
+            if (manifest := format.read_manifest(folder)).score is not None:
+                key = manifest.monitor or config.monitor
+                scores[key] = scores.pop(key, {}) | {folder: manifest.score}
+                modes[key] = (key == config.monitor and config.monitor_mode) or manifest.monitor_mode
+    return {key: (min if modes[key] == "min" else max)(own, key=own.__getitem__) for key, own in scores.items()}
 
 
-def prune(run: Path, keep: int, mode: str) -> None:
-    best = best_checkpoint(run, mode)
-    for folder in list_checkpoints(run / "checkpoints")[:-keep]:
-        if folder != best:
-            # A kill halfway through deleting must not leave something that looks like a checkpoint.
-            shutil.rmtree(folder.rename(folder.with_name(_DELETED + folder.name)), ignore_errors=True)
+def link_best(run: Path, config: TrainerConfig) -> None:
+    link, best = run / BEST, best_checkpoint(run, config)
+    # Some file systems have no links. "best" finds the checkpoint without one.
+    with suppress(OSError):
+        if not link.is_symlink() and (link / format.MANIFEST).exists():
+            # Copying a run folder may turn the link into a folder.
+            _set_aside(link, run)
+        if best and (link.is_symlink() or not link.exists()):
+            with draft_of(link) as draft:
+                draft.unlink(missing_ok=True)
+                draft.symlink_to(best.relative_to(run))
+        elif link.is_symlink():
+            link.unlink()
+
+
+def prune(run: Path, config: TrainerConfig) -> None:
+    """Keeps the newest and the best. An early checkpoint has done its work once any other follows it."""
+    folders = list_checkpoints(run / "checkpoints")
+    regular = [folder for folder in folders if not format.is_early(folder)]
+    kept = {*regular[-config.keep_checkpoints :], *folders[-1:], *_best_by_monitor(run, config).values()}
+    link_best(run, config)
+    for folder in (folder for folder in folders if folder not in kept):
+        # A kill halfway through deleting must not leave something that looks like a checkpoint.
+        shutil.rmtree(folder.rename(folder.with_name(_DELETED + folder.name)), ignore_errors=True)
     _prune_frozen(run / "checkpoints")
 
 
@@ -84,59 +108,3 @@ def _prune_frozen(parent: Path) -> None:
         for file in files:
             if os.fsencode(file.name) not in manifests:
                 file.unlink()
-
-
-@contextmanager
-def locked(run: Path) -> Iterator[None]:
-    """Makes the run folder and holds it. The system frees the lock when the process ends, however it does."""
-    try:
-        run.mkdir(parents=True, exist_ok=True)
-        file = (run / ".lock").open("a+")
-    except OSError as error:
-        raise SafedistError(f"cannot write to {run}: {error.strerror}. Set output_dir to another folder.") from None
-    with file, _holding(file):
-        # After a restart, the rank that held it may need a moment to go.
-        deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
-        while not _try_lock(file.fileno()):
-            if time.monotonic() > deadline:
-                file.seek(0)
-                raise SafedistError(
-                    f"{run} is in use by another live job ({file.read().strip()}).\n"
-                    "Wait for it to end, or give this one its own output_dir."
-                )
-            time.sleep(0.1)
-        with suppress(OSError):
-            file.truncate(0)
-            os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-        yield
-
-
-@contextmanager
-def _holding(file: IO[str]) -> Iterator[None]:
-    _lock_files.add(file)
-    try:
-        yield
-    finally:
-        _lock_files.discard(file)
-
-
-def _close_inherited_locks() -> None:
-    """A forked worker of a loader shares the lock, and may outlive its job."""
-    while _lock_files:
-        _lock_files.pop().close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_locks)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        # A plain POSIX lock would go when this process closed any copy of the file, as copying the folder does.
-        if hasattr(fcntl, "F_OFD_SETLK"):
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
-        else:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems have no locks at all, and must not keep a job from running.
-        return error.errno not in (errno.EACCES, errno.EAGAIN)
-    return True

@@ -1,12 +1,14 @@
 """A checkpoint on disk: a folder that appears whole or not at all.
 
-manifest.json       the format, the step, the monitored score, and each file's size and SHA-256
+manifest.json       the format, the step, the monitored key with its score, and each file's size and SHA-256
 model.safetensors   the bare model's tensors
 state.pt            the run's other parts by name, in types that `torch.load(weights_only=True)` accepts
 
 Where much of the model is frozen, trained.safetensors takes the place of model.safetensors, and the manifest names a
 file beside the folder that holds the rest. Under `shard`, the ranks' shard-*.safetensors take its place, and hold the
 optimizers' state too.
+
+Its name is step-N, or early-N if it was taken before that step's evaluation and hooks.
 """
 
 import hashlib
@@ -15,28 +17,25 @@ import os
 import pickle
 import re
 import shutil
-from collections.abc import Iterator
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
-from safetensors import deserialize, safe_open
-from safetensors.torch import load_file, save, save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
-from safedist._checkpoint.migrations import from_format_1
-from safedist._runtime.communication import bytes_of
-from safedist._runtime.drafts import UNFINISHED, draft_of
+from safedist._checkpoint import migrations
+from safedist._checkpoint.tensor_files import digest_of, flush, load_tensors, write_weights
+from safedist._runtime.drafts import UNFINISHED, write_whole
 from safedist.errors import SafedistError
 
-FORMAT = 2
+FORMAT = 3
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "state.pt", "manifest.json"
 TRAINED, FROZEN = "trained.safetensors", "frozen-{}.safetensors"
-AVERAGE = "model_ema.safetensors"
+AVERAGE, RESCUED = "model_ema.safetensors", "rescued.safetensors"
 REPLACED = ".replaced-"
-_COMPLEX = "safedist.complex"
 FileFacts = dict[str, int | str]
 
 
@@ -47,6 +46,7 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
     folder: Path | None = None
     """That it was read from."""
+    is_early: bool = False
 
 
 class _Header(BaseModel):
@@ -57,6 +57,8 @@ class _Header(BaseModel):
 class Manifest(_Header):
     step: NonNegativeInt
     score: FiniteFloat | None
+    monitor: str | None = None
+    monitor_mode: str | None = migrations.MONITOR_MODE
     files: dict[str, FileFacts]
     frozen: dict[Annotated[str, Field(pattern=r"^frozen-[0-9a-f]+\.safetensors$")], FileFacts] = {}
     sharded: bool = False
@@ -66,18 +68,22 @@ class DamagedError(SafedistError):
     """The checkpoint is not as it was written."""
 
 
-def folder_name(step: int) -> str:
-    return f"step-{step:08d}"
+def folder_name(step: int, is_early: bool = False) -> str:
+    return f"{'early' if is_early else 'step'}-{step:08d}"
 
 
 def list_checkpoints(parent: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=step_of)
+    found = [path for path in parent.glob("*-*") if re.fullmatch(r"(step|early)-\d+", path.name)]
+    return sorted(found, key=lambda folder: (step_of(folder), not is_early(folder)))
 
 
 def step_of(folder: Path) -> int:
-    return int(folder.name.removeprefix("step-"))
+    return int(folder.name.partition("-")[2])
+
+
+def is_early(folder: Path) -> bool:
+    return folder.name.startswith("early-")
 
 
 def draft_folder(parent: Path, step: int) -> Path:
@@ -89,8 +95,7 @@ def write(checkpoint: Checkpoint, parent: Path, frozen: dict[str, FileFacts]) ->
     draft, weights = draft_folder(parent, checkpoint.step), TRAINED if frozen else WEIGHTS
     try:
         draft.mkdir(parents=True)
-        _save_tensors(checkpoint.weights, draft / weights)
-        _flush(draft / weights)
+        write_weights(checkpoint.weights, draft / weights, checkpoint.state["classes"])
         _complete(checkpoint, draft, {weights: describe(draft / weights)}, {"frozen": frozen} if frozen else {})
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -108,70 +113,23 @@ def _complete(checkpoint: Checkpoint, draft: Path, files: dict[str, FileFacts], 
     with (draft / STATE).open("wb") as file:
         torch.save(checkpoint.state, file)
     files = files | {STATE: describe(draft / STATE)}
-    manifest = {"format": FORMAT, "step": checkpoint.step, "score": checkpoint.score, "files": files} | more
+    monitor = {name: checkpoint.state["settings"][name] for name in ("monitor", "monitor_mode")}
+    manifest = {"format": FORMAT, "step": checkpoint.step, "score": checkpoint.score, **monitor, "files": files} | more
     (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     for path in (draft / STATE, draft / MANIFEST, draft):
-        _flush(path)
-    final = draft.with_name(folder_name(checkpoint.step))
+        flush(path)
+    final = draft.with_name(folder_name(checkpoint.step, checkpoint.is_early))
     replaced = draft.with_name(f"{REPLACED}{final.name}")
     if final.exists():
         final.rename(replaced)
     draft.rename(final)
-    _flush(draft.parent)
+    flush(draft.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def write_frozen(weights: dict[str, Tensor], parent: Path) -> dict[str, FileFacts]:
-    """The file is named by its content, so it never takes the place of one that an older checkpoint needs."""
-    draft = parent / f"{UNFINISHED}frozen"
-    try:
-        draft.mkdir(parents=True)
-        _save_tensors(weights, draft / WEIGHTS)
-        _flush(draft / WEIGHTS)
-        facts = describe(draft / WEIGHTS)
-        name = FROZEN.format(facts["sha256"][:16])
-        (draft / WEIGHTS).replace(parent / name)
-        _flush(parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return {name: facts}
-
-
-def write_weights(weights: dict[str, Tensor], path: Path) -> None:
-    with draft_of(path) as draft:
-        _save_tensors(weights, draft)
-        _flush(draft)
-
-
-def in_file_order(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the widest types first, every tensor in a file is aligned."""
-    return dict(sorted(weights.items(), key=lambda entry: -entry[1].element_size()))
-
-
-def stream_weights(weights: dict[str, Tensor], wholes: Iterator[Tensor], path: Path) -> None:
-    """As `write_weights`, from values that come one at a time. safetensors' own writer needs them all at once."""
-    header: dict[str, Any] = {"__metadata__": _metadata(paired := _paired(weights))}
-    end = 0
-    for name, value in weights.items():
-        dtype, shape = (
-            (value.dtype.to_real(), [*value.shape, 2]) if name in paired else (value.dtype, list(value.shape))
-        )
-        start, end = end, end + value.numel() * value.element_size()
-        header[name] = {"dtype": _name_in_a_file(dtype), "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with draft_of(path) as draft:
-        with draft.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for whole in wholes:
-                file.write(bytes_of(whole.detach().cpu()).numpy().data)
-        _flush(draft)
-
-
-@cache
-def _name_in_a_file(dtype: torch.dtype) -> str:
-    ((_, facts),) = deserialize(save({"": torch.zeros(1, dtype=dtype, device="cpu")}))
-    return facts["dtype"]
+def set_score(folder: Path, score: float) -> None:
+    manifest = json.loads((folder / MANIFEST).read_text()) | {"score": score}
+    write_whole(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -196,22 +154,19 @@ def read_manifest(folder: Path) -> Manifest:
 def read(folder: Path, *, lazily: bool = False, is_checked: bool = False) -> Checkpoint:
     """Tensors that ranks wrote for themselves must be `fetched`. With `lazily`, the others are views of their file."""
     manifest = read_manifest(folder)
-    own = [] if manifest.sharded else [TRAINED if manifest.frozen else WEIGHTS]
-    for file in () if is_checked else dict.fromkeys([*own, STATE, *manifest.files]):
-        if Path(file).name != file or not is_as_written(folder / file, manifest.files.get(file)):
+    own = [] if manifest.sharded else [folder / (TRAINED if manifest.frozen else WEIGHTS)]
+    for file in () if is_checked else dict.fromkeys([*(path.name for path in own), STATE, *manifest.files]):
+        if Path(file).name != file or not _is_as_written(folder / file, manifest.files.get(file)):
             raise DamagedError(f"{folder} is damaged: {file} is missing, truncated or changed.")
-    paths = [
-        *(_find_frozen(folder, name, facts) for name, facts in manifest.frozen.items()),
-        *(folder / name for name in own),
-    ]
     try:
         state = torch.load(folder / STATE, map_location="cpu", weights_only=True, mmap=lazily)
     except pickle.UnpicklingError as error:
         raise SafedistError(f"{folder / STATE} holds objects that are not safe to load: {error}") from None
-    if ("plans" in state) != (manifest.format == 1) or state["progress"]["step"] != manifest.step:
+    if (migrations.format_of(state), state["progress"]["step"]) != (manifest.format, manifest.step):
         raise DamagedError(f"{folder} is damaged: {MANIFEST} gives another format or step than {STATE} has.")
-    state = from_format_1(state) if manifest.format == 1 else state
-    weights = {name: value for path in paths for name, value in load_tensors(path).items()}
+    state, weights = migrations.migrated(state), {}
+    for tensors in (*(read_frozen(folder, name, manifest) for name in manifest.frozen), *map(load_tensors, own)):
+        weights |= tensors
     if manifest.sharded:
         # torch.distributed.checkpoint takes a second to import.
         from safedist._checkpoint.shares import with_stored_tensors
@@ -221,12 +176,18 @@ def read(folder: Path, *, lazily: bool = False, is_checked: bool = False) -> Che
     return Checkpoint(manifest.step, manifest.score, weights, state, folder)
 
 
-def _find_frozen(folder: Path, name: str, facts: FileFacts) -> Path:
-    # A checkpoint that has been set aside lies one folder deeper.
-    places = [home / name for home in (folder, *folder.resolve().parents[:2]) if os.path.isfile(home / name)]
+def read_frozen(folder: Path, name: str, manifest: Manifest) -> dict[str, Tensor]:
+    """The file may hold other tensors too, and these do not count."""
+    # A checkpoint that has been set aside lies one folder deeper, and a copy of the link to the best one higher.
+    homes = folder, *folder.resolve().parents[:2], folder.parent / "checkpoints"
+    places, facts = [home / name for home in homes if os.path.isfile(home / name)], manifest.frozen[name]
     for path in places:
-        if is_as_written(path, facts):
-            return path
+        if migrations.describes_frozen_file(manifest.format) and _is_as_written(path, facts):
+            return load_tensors(path)
+        with suppress(SafetensorError):
+            tensors = {key: value for key, value in load_tensors(path).items() if key in facts}
+            if {key: digest_of(value) for key, value in tensors.items()} == facts:
+                return tensors
     if places:
         raise DamagedError(f"{folder} is damaged: its frozen weights, {places[0]}, are truncated or changed.")
     raise DamagedError(
@@ -234,42 +195,10 @@ def _find_frozen(folder: Path, name: str, facts: FileFacts) -> Path:
     )
 
 
-def is_as_written(path: Path, facts: FileFacts | None) -> bool:
+def _is_as_written(path: Path, facts: FileFacts | None) -> bool:
     return os.path.isfile(path) and describe(path) == facts
-
-
-def _paired(weights: dict[str, Tensor]) -> list[str]:
-    """safetensors has no type for wide or narrow complex numbers, so those become pairs, which the metadata lists."""
-    return [name for name, value in weights.items() if value.is_complex() and value.dtype != torch.complex64]
-
-
-def _metadata(paired: list[str]) -> dict[str, str]:
-    return {"format": "pt"} | ({_COMPLEX: json.dumps(paired)} if paired else {})
-
-
-def _save_tensors(weights: dict[str, Tensor], path: Path) -> None:
-    paired = _paired(weights)
-    save_file(weights | {name: torch.view_as_real(weights[name]) for name in paired}, path, metadata=_metadata(paired))
-    # safetensors leaves a file that only its owner can read.
-    path.chmod(path.parent.stat().st_mode & 0o666)
-
-
-def load_tensors(path: Path) -> dict[str, Tensor]:
-    with safe_open(path, "pt") as file:
-        paired = json.loads((file.metadata() or {}).get(_COMPLEX, "[]"))
-    weights = load_file(path)
-    # The file aligns tensors to 8 bytes, and torch's kernels crash on a complex128 that is not aligned to 16.
-    return weights | {name: torch.view_as_complex(weights[name].clone()) for name in paired}
 
 
 def describe(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,12 +1,35 @@
-"""The state of an earlier checkpoint format, as the current one has it."""
+"""All that the checkpoints of earlier formats need, to be read as the current one."""
 
 from typing import Any
+
+MONITOR_MODE = "max"
+"""Formats 1 and 2 do not say which scores were better, and this was the default."""
 
 # Format 1 has no record of the settings that a run began with. These are the ones that have moved since.
 _MOVING = {"last_epoch", "_step_count", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "_is_initial"}
 
 
-def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+def format_of(state: dict[str, Any]) -> int:
+    return 1 if "plans" in state else 3 if "settings" in state else 2
+
+
+def describes_frozen_file(format: int) -> bool:
+    """Format 2 gives the size and digest of the file of frozen weights, where later ones give each tensor's digest."""
+    return format == 2
+
+
+def migrated(state: dict[str, Any]) -> dict[str, Any]:
+    for migrate in (_from_format_1, _from_format_2)[format_of(state) - 1 :]:
+        state = migrate(state)
+    return state
+
+
+def _from_format_2(old: dict[str, Any]) -> dict[str, Any]:
+    """It has no record of the TrainerConfig, or of the names of classes."""
+    return old | {"settings": {}, "classes": {}}
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     for _, history in old["plans"]:
         history["terms"] = [[group, name, "mean" if is_mean else "scalar"] for group, name, is_mean in history["terms"]]
     schedulers = old["schedulers"]

@@ -70,8 +70,11 @@ def saveable(state: Any, name: str) -> Any:
         if isinstance(value, np.generic):
             return convert(value.item(), key)
         if isinstance(value, np.ndarray):
-            items = value.tolist() if value.dtype.kind in "biuf" else convert(value.tolist(), key)
-            return {_ARRAY: items, "dtype": value.dtype.str, "shape": value.shape}
+            is_raw = not value.dtype.hasobject
+            items = (
+                torch.from_numpy(np.asarray(value).flatten().view(np.uint8)) if is_raw else convert(value.tolist(), key)
+            )
+            return {_ARRAY: items, "dtype": np.lib.format.dtype_to_descr(value.dtype), "shape": value.shape}
         if isinstance(value, PurePath):
             return {_PATH: str(value)}
         if type(value) in (dict, OrderedDict, Counter, defaultdict):
@@ -105,7 +108,9 @@ def saveable(state: Any, name: str) -> Any:
 def revive(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         if _ARRAY in value:
-            return np.array(revive(value[_ARRAY], device), dtype=value["dtype"]).reshape(value["shape"])
+            items, dtype = revive(value[_ARRAY], device), np.lib.format.descr_to_dtype(value["dtype"])
+            array = np.frombuffer(items.numpy(), dtype).copy() if isinstance(items, Tensor) else np.array(items, dtype)
+            return array.reshape(value["shape"])
         if _PATH in value:
             return Path(value[_PATH])
         if _ON_DEVICE in value:

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from safedist._checkpoint.checkpointer import checkpointer_for
 from safedist._checks.drift import DriftWatch
 from safedist._reporting.journal import Journal
+from safedist._run.saving import Saver
 from safedist._run.setup import planned_steps
 from safedist._run.state import RunState
 from safedist._run.stepper import Stepper, Watcher
@@ -25,13 +25,12 @@ class Loop:
     def __init__(
         self, state: RunState, stepper: Stepper, updater: Updater, journal: Journal, requests: Requests
     ) -> None:
-        self.watcher, self.checkpointer = Watcher(), checkpointer_for(state)
+        self.watcher = Watcher()
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.is_scoring = False
         self._state, self._stepper, self._journal, self._requests = state, stepper, journal, requests
         self._progress, self._drift = state.progress, DriftWatch(state, requests.doubts)
-        self._updater = updater
-        self._has_run = False
+        self._updater, self.saver = updater, Saver(state, self._drift)
 
     @contextmanager
     def running(self, resume: str | Path | None, recipe: str | None) -> Iterator[None]:
@@ -41,14 +40,13 @@ class Loop:
         with phase("in fit"), signals_noted(self._requests), state.streams.in_use(), ExitStack() as run:
             barrier("fit")
             run.callback(self._leave)
-            run.enter_context(state.running())
-            run.enter_context(self._drift.watching())
             if not self._progress.step:
                 self.follow_loader()
+            run.enter_context(self.saver.opened(resume, recipe) if self.watcher.keeps_the_run else state.running())
+            run.enter_context(self._drift.watching())
             state.begin()
             if self.watcher.keeps_the_run:
-                run.enter_context(self.checkpointer.opened(resume, recipe, goes_on=self._has_run))
-                self._has_run, now.step = True, self._progress.step
+                now.step = self._progress.step
                 run.enter_context(self._journal.opened(config, now.step, planned_steps(state)))
                 self._journal.say(f"{'resuming' if now.step else 'training'} in {config.output_dir}")
                 self._journal.say(describe_holdings(state.model, state.strategy.describe_state()))
@@ -78,7 +76,7 @@ class Loop:
             self._updater.settle(wait=False)
             self._call_hooks("step")
         self._journal.note_step(progress.step, progress.epoch, sum(part.total for part in parts), waited)
-        self.checkpointer.report_failure()
+        self.saver.checkpointer.report_failure()
         self._drift.after_step(requests.doubt)
         if progress.step % state.config.log_every == 0 or progress.is_finished(state.config):
             self._write_line(None)
@@ -91,37 +89,41 @@ class Loop:
         is_best, ends_epoch = False, progress.epoch_is_over
         if ends_epoch or progress.is_due(config.eval_every) or progress.is_due(config.checkpoint_every):
             self._updater.settle()
-        if state.trainer.val_loader is not None and progress.is_due(config.eval_every):
-            self._score()
-            if (score := progress.monitored(config)) is not None:
+        has_epoch_hooks = ends_epoch and bool(self.hooks["epoch"])
+        is_on_schedule = state.trainer.val_loader is not None and progress.is_due(config.eval_every)
+        evaluates = is_on_schedule or (progress.is_finished(config) and self._lacks_scores())
+        if evaluates or has_epoch_hooks:
+            self._updater.settle()
+            self.saver.save_before_users_code()
+        if evaluates:
+            self._score(has_hooks=has_epoch_hooks or bool(self.hooks["evaluation"]))
+            # Off the schedule a score counts towards nothing: a run that is extended must equal an unbroken one.
+            if (score := progress.monitored(config)) is not None and is_on_schedule:
                 is_best = progress.judge(score, config.monitor_mode)
                 state.optimizers.follow_score(score)
-        elif progress.is_finished(config):
-            self.score_last_step()
         should_save = is_best or progress.is_due(config.checkpoint_every)
         if ends_epoch:
             state.optimizers.end_epoch(progress.scores.get(config.monitor or ""))
         progress.settle()
-        if ends_epoch:
+        if ends_epoch and self.hooks["epoch"]:
             self._call_hooks("epoch")
-            if self.hooks["epoch"]:
-                # After the last epoch no line of the log would carry them.
-                self._journal.write_pictures(progress.step)
+            # After the last epoch no line of the log would carry them.
+            self._journal.write_pictures(progress.step)
+        self.saver.keep_scored_weights()
         if should_save and not progress.is_finished(config):
-            with state.optimizers.in_eval_mode():
-                self._drift.compare()
-                self.checkpointer.save()
+            self.saver.save()
 
     def score_last_step(self) -> None:
-        """Off the schedule, so it counts towards nothing: a run that is extended must equal an unbroken one."""
-        if self._state.trainer.val_loader is not None and self._progress.scored_step != self._progress.step:
-            self._score()
+        """For a run that a hook has stopped, or that had no step left."""
+        if self._lacks_scores():
+            self._score(has_hooks=bool(self.hooks["evaluation"]))
+            self.saver.keep_scored_weights()
 
     def finish(self, *, with_checkpoint: bool) -> None:
         self._updater.settle()
-        self._state.optimizers.eval()
-        self._drift.compare()
-        self.checkpointer.finish(with_checkpoint=with_checkpoint)
+        self.saver.finish(with_checkpoint=with_checkpoint)
+        if best := self.saver.describe_best():
+            self._journal.say(best)
 
     def exit_if_interrupted(self) -> None:
         if self._agree().interrupt:
@@ -131,20 +133,25 @@ class Loop:
         if self._state.follow_loader():
             self._progress.position = 0
 
-    def _score(self) -> None:
+    def _lacks_scores(self) -> bool:
+        return self._state.trainer.val_loader is not None and self._progress.scored_step != self._progress.step
+
+    def _score(self, *, has_hooks: bool) -> None:
         progress, self.is_scoring = self._progress, True
         try:
-            with self._journal.clock_stopped():
+            with self._journal.clock_stopped(), self.saver.rescuing():
                 progress.scores, progress.scored_step = dict(self._state.trainer.evaluate()), progress.step
         finally:
             self.is_scoring = False
+        if has_hooks:
+            self.saver.watch_scored_weights()
         self._call_hooks("evaluation", dict(progress.scores))
         self._write_line(progress.scores)
         progress.stop_requested |= self._agree().stop
 
     def _call_hooks(self, event: str, *arguments: Any) -> None:
         if self.hooks[event]:
-            with phase(f"in a function of after_{event}"):
+            with phase(f"in a function of after_{event}"), self.saver.rescuing():
                 for function in list(self.hooks[event]):
                     function(*arguments)
                 self._progress.stop_requested |= self._agree().stop

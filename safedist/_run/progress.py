@@ -64,10 +64,13 @@ class Progress:
             )
         return self.scores[config.monitor]
 
-    def judge(self, score: float, mode: str) -> bool:
+    def beats_best(self, score: float, mode: str | None) -> bool:
+        sign = -1 if mode == "min" else 1
+        return math.isfinite(score) and (self.best_score is None or sign * score > sign * self.best_score)
+
+    def judge(self, score: float, mode: str | None) -> bool:
         """Counts an evaluation towards `patience`, and returns whether it is the best so far."""
-        sign = 1 if mode == "max" else -1
-        is_best = math.isfinite(score) and (self.best_score is None or sign * score > sign * self.best_score)
+        is_best = self.beats_best(score, mode)
         self.best_score = score if is_best else self.best_score
         self.evaluations_since_best = 0 if is_best else self.evaluations_since_best + 1
         return is_best

@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from safedist._checkpoint.folder import new_run_folder
+from safedist._checkpoint.format import list_checkpoints
 from safedist._checkpoint.weights import initialise_from
 from safedist._data.feed import Feed
 from safedist._parallel.ddp import Replicated
 from safedist._parallel.strategy import Strategy
 from safedist._parallel.zero1 import Owned
 from safedist._reporting.trackers import check_installed
+from safedist._run.kernels import fix_cublas_workspace
 from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import now, phase
@@ -34,6 +36,8 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
     config = TrainerConfig() if config is None else config
     if not isinstance(config, TrainerConfig):
         raise SafedistError(f"config is a {type(config).__name__}. Give a TrainerConfig(max_epochs=...).")
+    if config.deterministic:
+        fix_cublas_workspace()
     device = world.choose_device(config.device)
     config = replace(config, precision=_best_precision(device)) if config.precision == "auto" else config
     now.step = 0
@@ -41,12 +45,13 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
         world.join(device, config.timeout_seconds)
         settings = {name: value for name, value in asdict(config).items() if name not in _MAY_DIFFER}
         require_agreement("the TrainerConfig", settings, "Give every rank the same. Each gets its own random stream.")
-        folder = on_rank("naming the run folder", lambda: config.output_dir or new_run_folder())
-        config = config if config.output_dir else replace(config, output_dir=folder)
+        # This copy is the trainer's own, so a resume may give it the run's settings.
+        config = replace(config, output_dir=on_rank("naming the folder", lambda: config.output_dir or new_run_folder()))
         strategy = _strategy_for(config.shard)(model, config, device)
         optimizers = Optimizers(optimizer, scheduler, config, strategy)
         feed = Feed("train_loader", loader, config.seed, device, training=True, resume_settings=config.resume_settings)
         on_every_rank("checking the model", lambda: _check_locally(model, optimizers, config))
+        failure = on_rank("init_from", lambda: _initialise(model, config))
         on_every_rank("checking the optimizers", lambda: strategy.check(optimizers.by_name))
         has_to_move = any(parameter.device != device for parameter in model.parameters())
         with explaining_lack_of_memory(config, lambda: True):
@@ -55,7 +60,16 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
             optimizers.move_state_to_parameters()
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
         optimizers.require_equal_settings()
-    return RunState(config, device, model, strategy, optimizers, feed, trainer)
+    return RunState(
+        config,
+        device,
+        model,
+        strategy,
+        optimizers,
+        feed,
+        trainer,
+        failed_init=SafedistError(failure) if failure else None,
+    )
 
 
 def _best_precision(device: torch.device) -> Any:
@@ -86,8 +100,18 @@ def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConf
     refuse_foreign_tensors(optimizers, model)
     if world.rank() == 0:
         check_installed(config.trackers)
+
+
+def _initialise(model: nn.Module, config: TrainerConfig) -> str | None:
+    """Returns why it could not, if the run has a checkpoint to resume from and so may not need to."""
+    try:
         if config.init_from is not None:
             initialise_from(model, Path(config.init_from))
+    except SafedistError as error:
+        if not list_checkpoints(Path(config.output_dir or "", "checkpoints")):
+            raise
+        return str(error)
+    return None
 
 
 def planned_steps(state: RunState) -> int | None:

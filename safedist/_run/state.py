@@ -1,7 +1,7 @@
 """What a run is: named parts, each with `state_dict` and `load_state_dict`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from safedist._data.feed import Feed
 from safedist._parallel.strategy import Strategy
 from safedist._run.average import MovingAverage
+from safedist._run.kernels import deterministic_kernels
 from safedist._run.model_changes import ModelChanges
 from safedist._run.progress import Progress
 from safedist._run.tracked import Tracked
@@ -24,6 +25,7 @@ from safedist._step.optimizers import Optimizers
 from safedist._step.plan import Plans
 from safedist._step.program import OwnState, Program, Stateful
 from safedist.config import TrainerConfig
+from safedist.errors import SafedistError
 
 
 class Buffers(NamedTuple):
@@ -52,6 +54,8 @@ class RunState:
     progress: Progress = field(default_factory=Progress)
     plans: Plans = field(default_factory=Plans)
     first_identity: dict[str, Any] | None = None
+    failed_init: SafedistError | None = None
+    """Why `init_from` gave no weights. It is raised only if no checkpoint gives them either."""
 
     def __post_init__(self) -> None:
         self.own = OwnState(self.trainer)
@@ -61,7 +65,7 @@ class RunState:
         self.program = Program(
             self.config, self.device, self.model, self.strategy, self.optimizers, self.trainer, self.tracked.objects
         )
-        self.average = None if self.config.ema_decay is None else MovingAverage(self.model, self.config.ema_decay)
+        self.average = MovingAverage(self.model, self.config.ema_decay)
         self.optimizer_state = OptimizerState(self.optimizers, self.model, self.config.resume_settings)
 
     def parts(self) -> dict[str, Stateful]:
@@ -83,7 +87,10 @@ class RunState:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Every rank enters this before it uses the model."""
+        if self.failed_init:
+            raise self.failed_init
         with (
+            deterministic_kernels() if self.config.deterministic else nullcontext(),
             explaining_lack_of_memory(self.config, self.program.is_mostly_weights),
             self.strategy.running(self.optimizers.by_name, self.average.model if self.average else None),
         ):

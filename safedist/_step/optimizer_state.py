@@ -1,6 +1,7 @@
 """The optimizers and schedulers as a part of a run: their state, their groups, and their first settings."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,12 +13,13 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from safedist._parallel.strategy import held_by
 from safedist._runtime.holdings import generators_among, set_state, state_of
-from safedist._runtime.notices import warn
 from safedist._step.optimizers import Optimizers
 from safedist.errors import SafedistError
 
 # They repeat the learning rate, or are no settings.
 _DERIVED = ("params", "param_names", "initial_lr", "base_lrs", "base_values", "_last_lr")
+# These choose a kernel, and train the same model.
+_FREE = ("fused", "foreach", "capturable")
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
 _MOST_GROUPS_NAMED = 4
 # torch's optimizers make such state only on a parameter's first update, and only if the setting is on.
@@ -29,7 +31,7 @@ _STATE_FOR_SETTING = {
 
 
 class OptimizerState:
-    def __init__(self, optimizers: Optimizers, model: nn.Module, policy: str) -> None:
+    def __init__(self, optimizers: Optimizers, model: nn.Module, policy: str | None) -> None:
         self._optimizers, self._model, self._policy = optimizers, model, policy
         self._programs: dict[str, Any] = {}
         """The settings as the program built them."""
@@ -72,21 +74,30 @@ class OptimizerState:
         for name in self._optimizers.schedulers:
             _refuse_other_phases(state["schedulers"][name], self._programs[name]["scheduler"])
         self._optimizers.load_state_dict(state)
-        lines = []
         for name, optimizer in self._optimizers.by_name.items():
             _lay_out_state(optimizer, state["optimizers"][name], state["dtypes"].get(name))
             for generator, saved in zip(_generators_of(optimizer), state["generators"].get(name, ()), strict=False):
                 set_state(generator, saved)
             runs = self._runs[name] = state["settings"][name]
-            differences = list(_differences(runs, self._programs[name]))
             if self._policy == "new":
-                self._take_new_settings(name, runs, [path for path, _, _ in differences])
-            else:
-                lines += _describe(differences, f" of {name}" if len(self._optimizers.by_name) > 1 else "")
+                self._take_new_settings(name, runs, [path for path, _, _ in _differences(runs, self._programs[name])])
             _extend_functions(self._optimizers.schedulers.get(name))
-        if lines:
-            cure = "To take the program's, set resume_settings='new' (run.resume_settings=new)."
-            warn("\n".join(["the resumed run keeps the settings that it began with.", *lines, cure]))
+
+    def differences(self, with_functions: bool) -> list[str]:
+        """Describes where the program's settings are not those of the run that has been loaded."""
+        lines = []
+        for name in self._optimizers.by_name:
+            owner = f" of {name}" if len(self._optimizers.by_name) > 1 else ""
+            lines += _describe(list(_differences(self._runs[name], self._programs[name])), owner)
+            rates = with_functions and self._policy != "new" and _other_rates(self._optimizers.schedulers.get(name))
+            if rates:
+                lines.append(f"  the rate of the LambdaLR{owner}: the run has {rates[0]}, the program {rates[1]}")
+            if rates and self._policy == "saved":
+                raise SafedistError(
+                    f"the program's schedule has another function, and a checkpoint cannot hold one.\n{lines[-1]}\n"
+                    "Build the schedule as the run did, or set resume_settings='new'."
+                )
+        return lines
 
     def _add_parameters(self, optimizer: Optimizer, groups: list[list[str]]) -> None:
         """Those that the run added as it went."""
@@ -111,7 +122,7 @@ class OptimizerState:
             group[key] = value * (group[key] / began_with) if began_with else value
         _add_missing_state(optimizer)
         is_changed = any(path[0] == "scheduler" or path[2] in _SCHEDULED for path in paths)
-        if scheduler is None or not (is_changed or _has_other_function(scheduler)):
+        if scheduler is None or not (is_changed or _other_rates(scheduler)):
             return
         if follows_score:
             changed = {path[1]: new["scheduler"][path[1]] for path in paths if path[0] == "scheduler"}
@@ -146,12 +157,16 @@ def _refuse_other_phases(saved: dict[str, Any], here: dict[str, Any]) -> None:
         )
 
 
-def _has_other_function(scheduler: Any) -> bool:
+def _other_rates(scheduler: Any) -> tuple[float, float] | None:
     """A state dict does not hold a LambdaLR's functions, but it does hold the rates that they last gave."""
-    return isinstance(scheduler, LambdaLR) and any(
-        base * function(scheduler.last_epoch) != rate
-        for base, function, rate in zip(scheduler.base_lrs, scheduler.lr_lambdas, scheduler.get_last_lr(), strict=False)
-    )
+    if not isinstance(scheduler, LambdaLR):
+        return None
+    rates = [
+        base * own(scheduler.last_epoch) for base, own in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
+    ]
+    pairs = zip(map(float, scheduler.get_last_lr()), map(float, rates), strict=False)
+    # Another machine may round a cosine differently, and a rate that is a tensor has 32 bits.
+    return next((pair for pair in pairs if not math.isclose(*pair, rel_tol=1e-6)), None)
 
 
 def _extend_functions(scheduler: Any) -> None:
@@ -199,7 +214,7 @@ def _differences(old: Any, new: Any, path: tuple[Any, ...] = ()) -> Iterator[tup
     if isinstance(old, dict) and isinstance(new, dict):
         old, new = ({**own, "lr": own["initial_lr"]} if "initial_lr" in own else own for own in (old, new))
         if all(isinstance(key, str) for key in (*old, *new)):
-            for key in (key for key in old if key in new and key not in _DERIVED):
+            for key in (key for key in old if key in new and key not in (*_DERIVED, *_FREE)):
                 yield from _differences(old[key], new[key], (*path, key))
             return
     elif isinstance(old, list) and isinstance(new, list) and old and isinstance(old[0], dict):

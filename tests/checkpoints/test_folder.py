@@ -71,17 +71,22 @@ def test_another_run_is_refused_by_name(pools, finished, tmp_path, change, resum
     assert saved_steps(tmp_path) == [8, 10, 11]
 
 
+class OtherHead(Run):
+    def model(self):
+        return torch.nn.Sequential(*super().model()[:4], torch.nn.Linear(self.width, 2))
+
+
 def test_a_new_run_starts_from_the_weights_that_fit(pools, finished, tmp_path):
     state, step, (warning,) = pools[2].run(start_from, tmp_path)[0]
     assert step == 0
     assert torch.equal(state["0.weight"], finished["state"]["0.weight"])
-    assert "not saved: 0.bias, 2.weight and 2.bias" in warning
+    assert "another shape: 4.weight (saved [4, 6], here [2, 6])" in warning
     assert_close(pools[2].run(start_from, tmp_path / "model.safetensors")[1][0], state, 0)
 
 
 def start_from(path):
     with collected_warnings() as messages:
-        trainer = Case(init_from=path).trainer()
+        trainer = OtherHead(init_from=path).trainer()
     return trainer.model.state_dict(), trainer.step, messages
 
 

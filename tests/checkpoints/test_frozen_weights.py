@@ -53,11 +53,23 @@ def test_they_are_written_once_also_across_a_resume(pools, tmp_path, how):
     settings = {"output_dir": tmp_path, "keep_checkpoints": 6, "how": how}
     pools[2].run(resume, FineTuned(steps=3, **settings))
     (file,) = frozen_files(tmp_path)
-    written = file.stat().st_mtime_ns
     assert_close(pools[2].run(resume, FineTuned(**settings))[1], expected := FineTuned(how=how).expected())
-    assert [path.stat().st_mtime_ns for path in frozen_files(tmp_path)] == [written]
-    assert sum(path.stat().st_size for path in tmp_path.glob("checkpoints/**/*.safetensors")) < 2 * BODY_BYTES
+    assert frozen_files(tmp_path) == [file]
+    sizes = {path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*.safetensors")}
+    assert sum(sizes.values()) < 2 * BODY_BYTES
     assert_close(load_file(tmp_path / "model.safetensors"), expected)
+    trained = ("3.",) if how == "left out" else ("0.", "3.")
+    assert_close(load_file(tmp_path / "trained.safetensors"), {k: v for k, v in expected.items() if k[:2] in trained})
+    (tmp_path / "model.safetensors").unlink()
+    (saved,) = pools[1].run(initial_weights, FineTuned(init_from=tmp_path / "checkpoints/step-00000002"))
+    assert_close(saved, FineTuned(steps=2, how=how).expected())
+
+
+def test_the_average_of_frozen_weights_is_not_stored_again(pools, tmp_path):
+    for name, steps in (("unbroken", 6), ("run", 3), ("run", 6)):
+        pools[1].run(resume, FineTuned(output_dir=tmp_path / name, steps=steps, ema_decay=0.5))
+    assert (tmp_path / "run/checkpoints/step-00000006/state.pt").stat().st_size < BODY_BYTES
+    assert_close(*(load_file(tmp_path / name / "model_ema.safetensors") for name in ("run", "unbroken")), 0)
 
 
 @pytest.mark.parametrize("event, files_left", [("thawed", 0), ("edited", 1), ("teacher", 0), ("frozen", 1)])

@@ -1,4 +1,4 @@
-"""A run that is resumed by a program with other optimizer or scheduler settings."""
+"""A run that is resumed by a program with other settings."""
 
 import shutil
 import warnings
@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from tests.checkpoints.runs import Run, run
-from tests.training.cases import Case, CaseTrainer, assert_close, collected_warnings, error_of
+from tests.run_folder import saved_steps
+from tests.training.cases import Case, CaseTrainer, assert_close, caught_error, collected_warnings, error_of
 
 STOP, SECOND_STOP, END = 4, 6, 8
 
@@ -82,7 +84,7 @@ def stop_and_resume_twice(ranks, folder, first, change, policy):
     ranks.run(resume, Program(output_dir=folder, steps=STOP, **first))
     changed = {"output_dir": folder, **first, **change}
     _, once = ranks.run(resume, Program(steps=SECOND_STOP, resume_settings=policy, **changed))[0]
-    weights, twice = ranks.run(resume, Program(**changed))[0]
+    weights, twice = ranks.run(resume, Program(resume_settings=policy if policy == "saved" else None, **changed))[0]
     assert once == twice
     return weights, once
 
@@ -105,6 +107,53 @@ def test_saved_keeps_the_runs_settings_and_names_both_values(pools, tmp_path, fi
     weights, (warning,) = stop_and_resume_twice(pools[1], tmp_path, first, change, "saved")
     assert_close(weights, Program(**first).expected())
     assert words in warning
+
+
+REFUSED = [
+    *CHANGES,
+    ({"schedule": "lambda"}, {"length": 16}, "the rate of the LambdaLR: the run has 0.025, the program 0.0375"),
+    ({}, {"accumulation": 2}, "accumulation_steps: the run has 1, the program 2"),
+    ({"max_grad_norm": 0.1}, {"max_grad_norm": None}, "max_grad_norm: the run has 0.1, the program None"),
+    ({}, {"scheduler_interval": "epoch"}, "scheduler_interval: the run has step, the program epoch"),
+    ({}, {"batch_norm": "local"}, "batch_norm: the run has sync, the program local"),
+    ({"ema_decay": 0.9}, {"ema_decay": 0.5}, "ema_decay: the run has 0.9, the program 0.5"),
+    ({"monitor": "score", "monitor_mode": "max"}, {"monitor_mode": "min"}, "monitor_mode: the run has max"),
+    ({"monitor": "score", "monitor_mode": "max"}, {"monitor": None}, "monitor: the run has score, the program None"),
+]
+
+
+@pytest.mark.parametrize("first, change, words", REFUSED, ids=[str([*a.values(), *b]) for a, b, _ in REFUSED])
+def test_other_settings_are_refused_until_one_side_is_chosen(pools, tmp_path, first, change, words):
+    pools[1].run(resume, Program(output_dir=tmp_path, steps=STOP, **first))
+    (message,) = pools[1].run(caught_error, Program(output_dir=tmp_path, **first | change), resume)
+    assert words in message
+    assert "resume_settings='saved'" in message
+    assert saved_steps(tmp_path) == [STOP]
+
+
+def test_what_trains_the_same_model_may_change_freely(pools, tmp_path):
+    pools[1].run(resume, Program(output_dir=tmp_path, steps=STOP, schedule="lambda"))
+    free = {"micro_batch_size": 2, "log_every": 3, "checkpoint_every": 2, "extra": {"foreach": True}}
+    weights, messages = pools[2].run(resume, Program(output_dir=tmp_path, schedule="lambda", **free))[0]
+    assert_close(weights, Program(schedule="lambda").expected())
+    assert messages == []
+
+
+@pytest.mark.parametrize("shard", ["none", "model"])
+def test_saved_brings_back_the_runs_config(pools, tmp_path, shard):
+    first = {"accumulation": 2, "max_grad_norm": 0.1, "ema_decay": 0.5, "schedule": "cosine"}
+    pools[1].run(resume, Program(output_dir=tmp_path / "unbroken", **first))
+    pools[1].run(resume, Program(output_dir=tmp_path / "run", steps=STOP, **first))
+    other = {"schedule": "cosine", "scheduler_interval": "epoch", "shard": shard, "resume_settings": "saved"}
+    pools[2].run(resume, Program(output_dir=tmp_path / "run", **other))
+    assert_close(load_file(tmp_path / "run/model.safetensors"), Program(**first).expected())
+    assert_close(*(load_file(tmp_path / name / "model_ema.safetensors") for name in ("run", "unbroken")))
+
+
+def test_saved_cannot_bring_back_a_function(pools, tmp_path):
+    pools[1].run(resume, Program(output_dir=tmp_path, steps=STOP, schedule="lambda"))
+    case = Program(output_dir=tmp_path, schedule="lambda", length=16, resume_settings="saved")
+    assert "a checkpoint cannot hold one" in error_of(pools[1], case, resume)
 
 
 TAKEN = [
@@ -135,7 +184,7 @@ class ByTable(Program):
     [("saved", [0.05 / 8, 0.05 / 16, 0.05 / 32, 0.05 / 64]), ("new", [0.4 / 8, 0.4 / 32, 0.4 / 128, 0.4 / 512])],
 )
 def test_the_cuts_of_a_plateau_carry_over(pools, tmp_path, policy, later_rates):
-    first = {"schedule": "plateau", "monitor": "score", "eval_every": 1}
+    first = {"schedule": "plateau", "monitor": "score", "monitor_mode": "max", "eval_every": 1}
     weights, messages = stop_and_resume_twice(pools[1], tmp_path, first, {"lr": 0.4, "length": 16}, policy)
     assert_close(weights, ByTable(rates=[0.05, 0.05, 0.05 / 2, 0.05 / 4, *later_rates]).expected())
     assert ("factor: the run has 0.5, the program 0.25" in "".join(messages)) == (policy == "saved")
@@ -161,11 +210,11 @@ class ManyGroups(Program):
         return torch.optim.SGD([{"params": [parameter]} for parameter in model.parameters()], self.lr)
 
 
-def test_many_groups_do_not_crowd_a_setting_out_of_the_warning(pools, tmp_path):
+def test_many_groups_do_not_crowd_a_setting_out_of_the_refusal(pools, tmp_path):
     pools[1].run(resume, ManyGroups(output_dir=tmp_path, schedule="cosine", steps=1))
-    ((_, (warning,)),) = pools[1].run(resume, ManyGroups(output_dir=tmp_path, schedule="cosine", lr=0.1, length=9))
-    assert "and lr in 12 more groups" in warning
-    assert "T_max: the run has 8, the program 9" in warning
+    message = error_of(pools[1], ManyGroups(output_dir=tmp_path, schedule="cosine", lr=0.1, length=9), resume)
+    assert "and lr in 12 more groups" in message
+    assert "T_max: the run has 8, the program 9" in message
 
 
 class Faster(Run):
@@ -182,7 +231,7 @@ class FasterFromStep6(Run):
 def test_format_1_compares_what_it_has(pools, tmp_path, policy, unbroken):
     folder = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "run")
     (once,) = pools[1].run(run, Faster(output_dir=folder, dropout=0, steps=8, resume_settings=policy))
-    (twice,) = pools[1].run(run, Faster(output_dir=folder, dropout=0))
+    (twice,) = pools[1].run(run, Faster(output_dir=folder, dropout=0, resume_settings="saved"))
     assert_close(twice["state"], pools[1].run(run, unbroken(dropout=0), None)[0]["state"], 1e-6)
     for result in (once, twice):
         assert ("the run has 0.01, the program 0.03" in "".join(result["warnings"])) == (policy == "saved")

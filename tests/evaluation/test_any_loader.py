@@ -113,7 +113,7 @@ def test_weights_come_from_any_source_and_must_fit(pools, tmp_path):
         model.load_state_dict(Case(steps=steps).expected())
         errors.append(F.mse_loss(model(x), y).item())
     for state, steps in zip(
-        pools[2].run(weights_from, tmp_path)[1], [errors.index(max(errors)) + 1, 4, 5, 5], strict=True
+        pools[2].run(weights_from, tmp_path)[1], [errors.index(min(errors)) + 1, 4, 5, 5], strict=True
     ):
         assert_close(state, Case(steps=steps).expected())
     assert_close(load_file(tmp_path / "model.safetensors"), state, 0)

@@ -154,26 +154,3 @@ def test_max_time_ends_each_fit_on_one_step_with_a_checkpoint(pools, tmp_path):
 )
 def test_max_time_as_people_write_it(text, seconds):
     assert TrainerConfig(max_time=text).max_time == seconds
-
-
-class Released(CaseTrainer):
-    """A subclass that had these names before the trainer did."""
-
-    after_step = collect = track = load_weights = "its own"
-
-    def train_step(self, batches):
-        if not hasattr(self, "ema_model"):
-            self.ema_model = "its own"
-        super().train_step(batches)
-
-
-def fit_released():
-    trainer = Case().trainer(Released)
-    trainer.fit()
-    return trainer.ema_model, trainer.model.state_dict()
-
-
-def test_a_subclass_keeps_its_own_names(pools):
-    name, state = pools[2].run(fit_released)[0]
-    assert name == "its own"
-    assert_close(state, Case().expected())

@@ -1,20 +1,23 @@
 """Taking a checkpoint from the parts of a run, and giving it back to them at any number of ranks."""
 
-import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from safedist._checkpoint.format import Checkpoint
+from safedist._checkpoint.sources import in_memory, open_source, resolve
 from safedist._checkpoint.values import fetched, mapped, revive, saveable
-from safedist._checkpoint.weights import load_exactly, misfits, split_state
+from safedist._checkpoint.weights import classes_of, load_exactly, misfits, renamed, split_state
 from safedist._compat import is_sharded
 from safedist._parallel.strategy import held_by
+from safedist._run.settings import settings_of
 from safedist._run.state import RunState
 from safedist._runtime import world
-from safedist._runtime.activity import now
-from safedist._runtime.communication import gather_objects, is_equal_everywhere, on_every_rank
+from safedist._runtime.activity import now, phase
+from safedist._runtime.communication import gather_objects, is_equal_everywhere, on_every_rank, on_rank
+from safedist._runtime.failures import PeerLostError
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import CPU
 from safedist.errors import SafedistError
@@ -25,16 +28,29 @@ _MAY_DIFFER = ("changes", "buffers", "tracked", "own", "data", "random")
 _OF_ONE_RANK = ("buffers", "random")
 
 
+class UnsaveableError(SafedistError):
+    """Every rank raises it if the state of one cannot be saved."""
+
+
 def saveable_parts(state: RunState) -> dict[str, Any]:
     names = {"own": "state_dict()"}
     parts = {name: saveable(part.state_dict(), names.get(name, name)) for name, part in state.parts().items()}
     parts |= {"identity": state.identity(), "first_identity": state.first_identity}
+    parts |= {"settings": settings_of(state.config), "classes": classes_of(state.model)}
     return parts | {"model": saveable(split_state(state.model)[1], "model.state_dict()")}
 
 
-def capture(state: RunState, take_shares: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Checkpoint:
+def capture(
+    state: RunState, score: float | None, is_early: bool, take_shares: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> Checkpoint:
     """Every rank calls this. The tensors are the live ones."""
-    parts = take_shares(on_every_rank("saving the state", lambda: saveable_parts(state)))
+    try:
+        parts = on_every_rank("saving the state", lambda: saveable_parts(state))
+    except PeerLostError:
+        raise
+    except SafedistError as error:
+        raise UnsaveableError(str(error)) from None
+    parts = take_shares(parts)
     ranks: list[dict[str, Any]] = [{} for _ in range(world.size())]
     for name in _MAY_DIFFER:
         value = parts.pop(name) if name in _OF_ONE_RANK else parts[name]
@@ -42,9 +58,7 @@ def capture(state: RunState, take_shares: Callable[[dict[str, Any]], dict[str, A
         if name == "random" or (world.size() > 1 and not is_equal_everywhere(name, fingerprint(value))):
             for entry, theirs in zip(ranks, gather_objects(name, value), strict=True):
                 entry[name] = theirs
-    score = state.progress.monitored(state.config)
-    score = score if score is not None and math.isfinite(score) else None
-    return Checkpoint(state.progress.step, score, split_state(state.model)[0], parts | {"ranks": ranks})
+    return Checkpoint(state.progress.step, score, split_state(state.model)[0], parts | {"ranks": ranks}, None, is_early)
 
 
 def _own_share(state: RunState, checkpoint: Checkpoint) -> Checkpoint:
@@ -77,6 +91,7 @@ def _own_share(state: RunState, checkpoint: Checkpoint) -> Checkpoint:
 
 
 def restore(state: RunState, checkpoint: Checkpoint, source: str) -> None:
+    checkpoint = checkpoint._replace(weights=renamed(checkpoint.weights, state.model))
     if state.strategy.divides_state:
         checkpoint = _own_share(state, checkpoint)
     ranks = checkpoint.state["ranks"]
@@ -90,6 +105,7 @@ def restore(state: RunState, checkpoint: Checkpoint, source: str) -> None:
         here, first = state.identity(), saved["first_identity"]
         as_at_first = {name: value for name, value in first.items() if here.get(name) == value}
         _refuse_other_run(saved["identity"] | as_at_first, here, source)
+        _refuse_other_classes(saved["classes"], classes_of(state.model), source)
     load_exactly(state.model, checkpoint.weights, saved["model"], source)
     names = [name for name in state.parts() if name != "changes"]
     if state.optimizer_state.lacks_parameters(saved["optimizers"]):
@@ -107,12 +123,61 @@ def restore(state: RunState, checkpoint: Checkpoint, source: str) -> None:
     state.first_identity = saved["first_identity"]
 
 
-def restore_for_inference(state: RunState, checkpoint: Checkpoint, source: str) -> None:
-    state.changes.load_state_dict(revive(checkpoint.state.get("changes"), state.device))
-    load_exactly(state.model, checkpoint.weights, revive(checkpoint.state["model"], state.device), source)
-    for name, part in state.parts().items():
-        if name in ("ema", "tracked", "own"):
-            part.load_state_dict(revive(checkpoint.state.get(name), CPU if name == "ema" else state.device))
+def load_run(state: RunState, run: Path, which: str | None, ema: bool) -> None:
+    """For `eval`, `predict` and `export`: the last weights, those of the `best` checkpoint, or those at a path."""
+    source = run if which is None else resolve(which, run, state.config)
+    checkpoint = in_memory(open_source(source))
+    _load_scored(state, checkpoint, source, is_same_program=True)
+    if ema:
+        if not state.average or not checkpoint.state.get("ema"):
+            raise SafedistError(f"{source} has no averaged weights. Train with run.ema_decay set, or leave --ema out.")
+        state.average.swap()
+        state.average.set_decay(None)
+
+
+def load_weights(state: RunState, source: str | Path) -> None:
+    """Rank 0 reads, since the others may not see the disk."""
+
+    def read() -> tuple[Checkpoint, Path]:
+        path = resolve(source, Path(state.config.output_dir or ""), state.config)
+        return in_memory(open_source(path)), path
+
+    with phase("loading weights"):
+        _load_scored(state, *on_rank("the weights", read), is_same_program=source == "best")
+
+
+def scored_fingerprint(state: RunState) -> int:
+    """It covers all that `_load_scored` brings back."""
+    parts = [part for name, part in state.parts().items() if name in ("changes", "ema", "tracked", "own")]
+    return fingerprint([own.state_dict() for own in (state.model, *parts)])
+
+
+def _load_scored(state: RunState, checkpoint: Checkpoint, source: Path, *, is_same_program: bool) -> None:
+    """Loads all that a score may depend on, and nothing that only training needs."""
+    saved = {name: revive(checkpoint.state.get(name), state.device) for name in ("changes", "model", "tracked", "own")}
+    if is_same_program:
+        state.changes.load_state_dict([own for own in saved["changes"] or () if own[0][0] not in ("mode", "trained")])
+    load_exactly(state.model, checkpoint.weights, saved["model"], source)
+    state.failed_init = None
+    if state.average:
+        state.average.load_state_dict(revive(checkpoint.state.get("ema"), CPU))
+    if checkpoint.folder:
+        state.tracked.load_state_dict(saved["tracked"])
+        here, own = state.own.state_dict(), saved["own"]
+        # Another kind of trainer, such as one that only scores, has a state of another kind.
+        is_alike = isinstance(here, dict) and isinstance(own, dict) and here.keys() == own.keys()
+        if (is_same_program or is_alike) and not (is_alike and fingerprint(here) == fingerprint(own)):
+            state.own.load_state_dict(own)
+
+
+def _refuse_other_classes(saved: dict[str, list[str]], here: dict[str, list[str]], source: str) -> None:
+    for path in saved.keys() & here.keys():
+        for place, (old, new) in enumerate(zip(saved[path], here[path], strict=False)):
+            if old != new:
+                raise SafedistError(
+                    f"{source} has other classes: class {place} is {old!r} there, and {new!r} here.\n"
+                    "Resume with that run's data. A new run with init_from matches the classes by their names."
+                )
 
 
 def _refuse_other_run(saved: dict[str, Any], here: dict[str, Any], source: str, hint: str = "") -> None:
