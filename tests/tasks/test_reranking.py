@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from safedist.tasks.reid import ReidScores
 from safedist.tasks.reid.reranking import reranked_rows
 
 
@@ -32,3 +33,13 @@ def test_distances_are_the_papers(count, queries):
     features, _ = clusters(count)
     rows = reranked_rows(features[:queries], features[queries:].tensor_split(3))
     np.testing.assert_allclose(-np.stack(list(rows)), papers_distances(features, queries), atol=1e-12)
+
+
+def test_reranked_scores_come_beside_the_plain_ones():
+    (features, identities), places = clusters(150), torch.arange(150)
+    plain, both = (ReidScores(rerank=rerank)(features, identities, places, places < 30) for rerank in (False, True))
+    is_match = (identities[30:].numpy()[papers_distances(features, 30).argsort(axis=1)].T == identities[:30].numpy()).T
+    precisions = is_match * is_match.cumsum(axis=1) / np.arange(1, 121)
+    assert both["reranked/map"].item() == pytest.approx((precisions.sum(axis=1) / is_match.sum(axis=1)).mean())
+    assert both["reranked/map"] != both["map"] == plain["map"]
+    assert both.keys() == {*plain, *(f"reranked/{key}" for key in plain)}
