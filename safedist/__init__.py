@@ -6,11 +6,23 @@ from typing import TYPE_CHECKING, Any
 from safedist.errors import SafedistError
 
 if TYPE_CHECKING:
+    from safedist._cli.export import export
+    from safedist._cli.predictor import load
     from safedist.collectives import Mean, all_gather, all_sum, process_group
     from safedist.config import TrainerConfig
     from safedist.trainer import SafeTrainer
 
-__all__ = ["Mean", "SafeTrainer", "SafedistError", "TrainerConfig", "all_gather", "all_sum", "process_group"]
+__all__ = [
+    "Mean",
+    "SafeTrainer",
+    "SafedistError",
+    "TrainerConfig",
+    "all_gather",
+    "all_sum",
+    "export",
+    "load",
+    "process_group",
+]
 
 _HOMES = {
     "Mean": "collectives",
@@ -19,6 +31,8 @@ _HOMES = {
     "process_group": "collectives",
     "TrainerConfig": "config",
     "SafeTrainer": "trainer",
+    "export": "_cli.export",
+    "load": "_cli.predictor",
 }
 
 

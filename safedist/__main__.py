@@ -6,6 +6,9 @@ import sys
 
 def main() -> None:
     _restart_with_hash_seed()
+    # `python -m` lets the working folder hide any module, and it may be a stranger's run. A recipe adds it if it may.
+    if sys.path[0] == os.getcwd() and not sys.flags.safe_path:
+        del sys.path[0]
     from safedist._cli import commands
 
     commands.main()

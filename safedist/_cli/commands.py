@@ -7,22 +7,21 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from importlib.util import find_spec
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from safedist._cli.formats import require_format
 from safedist._cli.launch import launcher, worker
 from safedist._cli.launch.cluster import Cluster
 from safedist._cli.recipe.loading import Recipe, load_recipe, load_run, shipped_recipes
 from safedist._cli.recipe.parsing import OVERRIDE
 from safedist._cli.recipe.tree import escaped
 from safedist._runtime.notices import say
-from safedist._wording import listing, printable, suggestion
+from safedist._wording import printable, suggestion
 from safedist.errors import SafedistError
-
-_ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 
 app = typer.Typer(
     help="Data-parallel PyTorch training: N processes give the result of one, or the job stops and names the cause.",
@@ -49,6 +48,22 @@ Nproc = Annotated[
 ]
 Checkpoint = Annotated[str | None, typer.Option(metavar="best|PATH", help="Default: the last weights.")]
 Ema = Annotated[bool, typer.Option("--ema", help="Use the averaged weights of a run with run.ema_decay.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Run any code that the run's recipe names, or its folder holds.")]
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"safedist {version('safedist')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _spelling(flag: str) -> str:
@@ -151,8 +166,8 @@ def _inspecting(target: str, arguments: list[str], processes: int) -> Iterator[t
 
     def run(function: str, ranks: int, *more: Any) -> None:
         if recipe:
-            recipe.values["run"] |= {"output_dir": escaped(name), "device": device, "trackers": []}
-            launcher.launch(_job(function, recipe, *more), ranks)
+            own = recipe.with_run(output_dir=escaped(name), device=device, trackers=[], profile=None)
+            launcher.launch(_job(function, own, *more), ranks)
         else:
             # A script may join the ranks itself, so also one process gets torchrun's variables.
             job = worker.Job("safedist._cli.launch.inspection", "on_script", (function, command, *more))
@@ -170,10 +185,15 @@ def _inspecting(target: str, arguments: list[str], processes: int) -> Iterator[t
 
 @app.command("eval")
 def evaluate(
-    run: Run, overrides: Overrides = None, nproc: Nproc = None, checkpoint: Checkpoint = None, ema: Ema = False
+    run: Run,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    checkpoint: Checkpoint = None,
+    ema: Ema = False,
+    trust: Trust = False,
 ) -> None:
     """Score a run, and print the metrics as one line of JSON."""
-    recipe = load_run(run, overrides or [])
+    recipe = load_run(run, overrides or [], trust)
     launcher.launch(_job("evaluate", recipe, run, checkpoint, ema), launcher.count_processes(nproc, _device(recipe)))
 
 
@@ -185,10 +205,11 @@ def predict(
     checkpoint: Checkpoint = None,
     nproc: Annotated[int, typer.Option(min=1, help="Processes: one for each GPU, or for each core of a CPU.")] = 1,
     ema: Ema = False,
+    trust: Trust = False,
 ) -> None:
     """Apply a run's model to new files. The results are the same for any --nproc."""
     overrides = [text for text in inputs if OVERRIDE.fullmatch(text) and not os.path.exists(text)]
-    recipe, paths = load_run(run, overrides), [Path(text) for text in inputs if text not in overrides]
+    recipe, paths = load_run(run, overrides, trust), [Path(text) for text in inputs if text not in overrides]
     if not paths:
         raise SafedistError("there is nothing to predict. Give a file or a folder after RUN.")
     for path in paths:
@@ -207,14 +228,11 @@ def export(
     overrides: Overrides = None,
     checkpoint: Checkpoint = None,
     ema: Ema = False,
+    trust: Trust = False,
 ) -> None:
     """Write a run's model as a file that loads without safedist, and check it against the model."""
-    if out.suffix not in (".pt2", ".onnx") or os.path.isdir(out):
-        raise SafedistError(f"--out is {out}. Give the name of a file that ends in .pt2 or .onnx.")
-    if out.suffix == ".onnx" and (absent := [name for name in _ONNX_PACKAGES if not find_spec(name)]):
-        raise SafedistError(f"ONNX needs {listing(absent)}. Run: pip install 'safedist[onnx]'")
-    recipe = load_run(run, overrides or [])
-    recipe.values["run"] |= {"device": "cpu", "compile": False}
+    require_format(out)
+    recipe = load_run(run, overrides or [], trust).with_run(device="cpu", compile=False)
     launcher.launch(_job("export", recipe, run, checkpoint, ema, out))
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import logging
 import tempfile
 import traceback
@@ -15,8 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safedist._runtime.activity import is_users
+from safedist._cli.formats import require_format
+from safedist._evaluation.model_state import eval_mode
+from safedist._runtime import world
+from safedist._runtime.activity import is_users, phase
+from safedist._runtime.communication import on_rank
 from safedist._runtime.drafts import UNFINISHED
+from safedist._runtime.randomness import streams_preserved
 from safedist.errors import SafedistError
 
 Tensors = dict[str, Tensor]
@@ -47,9 +53,41 @@ class _Plain(nn.Module):
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-def export(trainer: Any, out: Path) -> str:
-    """Writes the model, which must be on the CPU, as `.pt2` or `.onnx`. Gives a description of the file."""
-    model, step = trainer.model.eval(), getattr(trainer, "export_step", None)
+def export(trainer: Any, path: str | Path) -> str:
+    """Writes the trainer's model as `.pt2` or `.onnx`, checks the file against it, and returns a description.
+
+    Every rank must call it, and rank 0 writes. The model is traced on the CPU, and is left as it was.
+    """
+    out = Path(path).expanduser()
+    require_format(out)
+    if getattr(getattr(trainer, "config", None), "shard", None) == "model" and world.size() > 1:
+        raise SafedistError(
+            "with shard='model' no rank holds the whole model. Export from one process, after load_weights(RUN)."
+        )
+
+    def write() -> str:
+        with world.pretending_to_be_alone(), streams_preserved(), eval_mode(trainer.model), _on_cpu(trainer.model):
+            return _write(trainer, out)
+
+    with phase("exporting"):
+        return on_rank("the export", write)
+
+
+@contextmanager
+def _on_cpu(model: nn.Module) -> Iterator[None]:
+    """Afterwards each tensor has its own memory again, which optimizers and captured graphs refer to."""
+    moved = [(own, own.data) for own in (*model.parameters(), *model.buffers()) if own.device.type != "cpu"]
+    try:
+        for tensor, data in moved:
+            tensor.data = data.cpu()
+        yield
+    finally:
+        for tensor, data in moved:
+            tensor.data = data
+
+
+def _write(trainer: Any, out: Path) -> str:
+    model, step = trainer.model, getattr(trainer, "export_step", None)
     example, by_keyword = _example(trainer, step or model.forward)
     plain = _Plain(model, step or model, list(example) if by_keyword else []).eval()
     batches = [_batch(example, size) for size in _CHECKED_BATCHES]
@@ -63,16 +101,18 @@ def export(trainer: Any, out: Path) -> str:
             sizes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
             program = torch.export.export(plain, _batch(example, _TRACED_BATCH), dynamic_shapes=sizes)
         _require_any_batch_size(program, failure)
-        is_onnx = out.suffix == ".onnx"
+        _forget_origins(program)
+        shapes = {"inputs": _shapes(example, None), "outputs": _shapes(expected[-1], expected[0])}
+        metadata, is_onnx = _metadata(trainer) | shapes, out.suffix == ".onnx"
         with _explained(f"{failure} to {out.suffix}", "ONNX lacks some of torch's operators. Try .pt2." * is_onnx):
-            run = _write_onnx(program, draft, example, expected[0]) if is_onnx else _write_pt2(program, draft)
+            run = (_write_onnx if is_onnx else _write_pt2)(program, draft, metadata)
             found = [run(*batch) for batch in batches]
         unordered: Collection[str] = getattr(trainer, "unordered_outputs", tuple)()
         gap = max(
             _compare(*results, unordered, failure) for results in zip(expected, found, _CHECKED_BATCHES, strict=True)
         )
     return (
-        f"{out} takes {_shapes(example, None)}, and gives {_shapes(expected[-1], expected[0])}.\n"
+        f"{out} takes {_listed(shapes['inputs'])}, and gives {_listed(shapes['outputs'])}.\n"
         f"At batch sizes {_CHECKED_BATCHES[0]} and {_CHECKED_BATCHES[1]}, it differs from the run's model by {gap:.1e} "
         "of the largest value."
     )
@@ -131,14 +171,34 @@ def _require_any_batch_size(program: torch.export.ExportedProgram, failure: str)
         raise SafedistError(f"{failure}: it would take batches of at most {allowed.upper}. {_CURE}")
 
 
-def _write_pt2(program: torch.export.ExportedProgram, path: Path) -> Runner:
-    torch.export.save(program, path)
+def _forget_origins(program: torch.export.ExportedProgram) -> None:
+    """The file would tell whoever gets it the paths and lines of the source."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for name in ("stack_trace", "from_node"):
+                node.meta.pop(name, None)
+
+
+def _metadata(trainer: Any) -> dict[str, Any]:
+    own = {"class_names": list(names)} if (names := getattr(trainer, "class_names", None)) is not None else {}
+    try:
+        return json.loads(json.dumps(own | dict(getattr(trainer, "export_metadata", dict)())))
+    except (TypeError, ValueError) as error:
+        owner = type(trainer).__name__
+        raise SafedistError(f"{owner}.export_metadata must return a mapping that JSON can hold: {error}") from None
+
+
+def _write_pt2(program: torch.export.ExportedProgram, path: Path, metadata: dict[str, Any]) -> Runner:
+    # The example may be real data.
+    program.example_inputs = None
+    torch.export.save(program, path, extra_files={"metadata.json": json.dumps(metadata)})
     return torch.export.load(path).module()
 
 
-def _write_onnx(program: torch.export.ExportedProgram, path: Path, inputs: Tensors, outputs: Tensors) -> Runner:
+def _write_onnx(program: torch.export.ExportedProgram, path: Path, metadata: dict[str, Any]) -> Runner:
     import onnxruntime
 
+    inputs, outputs = metadata["inputs"], metadata["outputs"]
     attention = torch.ops.aten.scaled_dot_product_attention.default
     calls: list[Any] = program.graph.find_nodes(op="call_function", target=attention)
     # The converter knows attention only with a dimension for heads.
@@ -149,6 +209,13 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, inputs: Tenso
     converted = torch.onnx.export(program, input_names=list(inputs), output_names=names, dynamo=True, verbose=False)
     assert converted is not None
     converted.rename_axes({value.shape[0].value: "batch" for value in converted.model.graph.inputs})  # type: ignore
+    # The converter notes where each node came from.
+    for graph in (converted.model.graph, *converted.model.functions.values()):
+        graph.metadata_props.clear()
+        for node in graph.all_nodes():
+            node.metadata_props.clear()
+    metadata = metadata | {"outputs": dict(zip(names, outputs.values(), strict=True))}
+    converted.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     converted.save(path)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -193,12 +260,16 @@ def _gap(wanted: Tensor, got: Tensor, is_unordered: bool) -> float:
     return float(difference / wanted.nan_to_num(posinf=0, neginf=0).abs().max().clamp(min=1e-30))
 
 
-def _shapes(tensors: Tensors, at_other_size: Tensors | None) -> str:
-    def shape(name: str, value: Tensor) -> str:
+def _shapes(tensors: Tensors, at_other_size: Tensors | None) -> dict[str, list[int | str]]:
+    def shape(name: str, value: Tensor) -> list[int | str]:
         has_batch = at_other_size is None or at_other_size[name].shape[:1] != value.shape[:1]
-        return ", ".join(["N"] * has_batch + [str(side) for side in value.shape[has_batch:]])
+        return ["N", *value.shape[1:]] if has_batch else [*value.shape]
 
-    return ", ".join(f"{name} [{shape(name, value)}]" for name, value in tensors.items())
+    return {name: shape(name, value) for name, value in tensors.items()}
+
+
+def _listed(shapes: dict[str, list[int | str]]) -> str:
+    return ", ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in shapes.items())
 
 
 @contextmanager

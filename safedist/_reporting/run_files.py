@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from pydantic import BaseModel, ValidationError
 
 from safedist._runtime.drafts import write_whole
 
+RECIPE = "recipe.yaml"
+DATA_RECORD = "data-record.json"
+DATA_COMMENT = "# The data as it was read: "
 LOG = "metrics.jsonl"
 SCORES = "metrics.json"
 GRADIENTS = "gradients.json"
@@ -46,6 +50,14 @@ def read_scores(path: Path) -> dict[str, float | None]:
 
 def read_warnings(path: Path) -> list[str]:
     return [warning for warning in _read_json(path, list) if isinstance(warning, str)]
+
+
+def read_data_record(run: Path) -> dict[str, Any] | None:
+    """What the data said of itself when the run began: in the last line of its recipe, and in a file for long lists."""
+    record = _read_json(run / DATA_RECORD, dict)
+    with suppress(OSError, ValueError, TypeError):
+        record = json.loads((run / RECIPE).read_text(encoding="utf-8").rpartition(DATA_COMMENT)[2]) | record
+    return record or None
 
 
 def read_gradients(path: Path) -> GradientTable:

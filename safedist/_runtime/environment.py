@@ -7,6 +7,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+LOOPBACK = "127.0.0.1"
+
 
 def adopt_slurm_environment() -> None:
     """Gives the tasks of `srun` the variables that torchrun would set."""
@@ -22,7 +24,7 @@ def adopt_slurm_environment() -> None:
     if "MASTER_ADDR" in env:
         return
     if env.get("SLURM_STEP_NUM_NODES", "1") == "1":
-        env["MASTER_ADDR"] = "127.0.0.1"
+        env["MASTER_ADDR"] = LOOPBACK
         use_loopback()
     else:
         env["MASTER_ADDR"] = _first_host(env["SLURM_STEP_NODELIST"])
@@ -34,6 +36,16 @@ def _first_host(nodes: str) -> str:
     except (OSError, subprocess.CalledProcessError):
         # A container seldom has a working scontrol.
         return re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def are_all_ranks_local() -> bool:
+    env = os.environ
+    if "LOCAL_WORLD_SIZE" in env:
+        return env["LOCAL_WORLD_SIZE"] == env.get("WORLD_SIZE")
+    # Inside a step, this must be the job of all its tasks, and not one that a task has started.
+    if "SLURM_STEP_NUM_NODES" in env and env.get("SLURM_STEP_NUM_TASKS") == env.get("WORLD_SIZE"):
+        return env["SLURM_STEP_NUM_NODES"] == "1"
+    return env.get("MASTER_ADDR") in ("localhost", LOOPBACK, "::1")
 
 
 def use_loopback() -> None:

@@ -5,16 +5,20 @@ import socket
 import time
 import uuid
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from safedist._runtime.environment import LOOPBACK, are_all_ranks_local, use_loopback
 from safedist._wording import name_ranks
 from safedist.errors import SafedistError
 
 # A short timeout_seconds is about training. Ranks may still need a while to import their libraries.
 _LEAST_SECONDS_TO_JOIN = 60
+# A program may leave its process group, and meet again on the same port.
+_hosted: dict[int, dist.TCPStore] = {}
 _SLURM_SHELL = "\nA shell from `srun --pty` is one task of several. For a single process in it, set WORLD_SIZE=1."
 
 
@@ -22,7 +26,7 @@ def meet(timeout_seconds: float) -> tuple[dist.Store, int, int]:
     """An empty store that all ranks share, this rank, and the number of ranks."""
     seconds = max(timeout_seconds, _LEAST_SECONDS_TO_JOIN)
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+        store, rank, size = _open_store(timedelta(seconds=seconds))
         # torchrun's store outlives a restart, and would hand out the addresses of dead ranks.
         prefix = _welcome_all(store, size, seconds) if rank == 0 else _await_welcome(store, rank)
     except (dist.DistError, ValueError) as error:
@@ -32,6 +36,31 @@ def meet(timeout_seconds: float) -> tuple[dist.Store, int, int]:
             "Check that every rank starts and builds the trainer, and that all machines reach that address."
         ) from None
     return dist.PrefixStore(prefix, store), rank, size
+
+
+def _open_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """Where all ranks are local, nothing of theirs listens to other machines: the ranks unpickle what they are sent."""
+    env = os.environ
+    if is_local := are_all_ranks_local():
+        use_loopback()
+    # torch's store listens on every interface, unless it is handed a socket. torchrun's agent has its own already.
+    if is_local and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and {"RANK", "MASTER_PORT"} <= env.keys():
+        rank, size, port = (int(env[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+        # If the port is taken, torch shares the program's own store on it, or says what is wrong.
+        with suppress(OSError):
+            store = dist.TCPStore(LOOPBACK, port, timeout=timeout) if rank else host_on_loopback(port, timeout)
+            return store, rank, size
+    return next(dist.rendezvous("env://", timeout=timeout))
+
+
+def host_on_loopback(port: int = 0, timeout: timedelta = timedelta(minutes=5)) -> dist.TCPStore:
+    """Port 0 takes a free one. Others in this process that ask for the port share the store."""
+    if port not in _hosted:
+        listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+        port = listener.getsockname()[1]
+        options = {"is_master": True, "multi_tenant": True, "wait_for_workers": False, "timeout": timeout}
+        _hosted[port] = dist.TCPStore(LOOPBACK, port, master_listen_fd=listener.detach(), **options)  # type: ignore[arg-type]
+    return _hosted[port]
 
 
 def _welcome_all(store: dist.Store, size: int, seconds: float) -> str:

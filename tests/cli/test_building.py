@@ -52,7 +52,8 @@ def test_nested_targets_may_be_functions_and_get_what_the_data_holds():
     [
         ([], 3, 12),
         (["run.max_epochs=2"], 3, 6),
-        (["run.max_epochs=5"], 3, 12),
+        (["run.max_epochs=5"], 3, 15),
+        (["run.max_epochs=5", "run.max_steps=13"], 3, 13),
         (["run.max_epochs=5", "run.max_steps=None", "run.accumulation_steps=2"], 2, 10),
     ],
 )
@@ -68,6 +69,25 @@ def test_parameter_goes_to_the_first_group_that_names_it():
     (optimizer,) = trainer.optimizers.values()
     expected = [(0.05, ["body.weight"]), (1, ["body.bias", "head.bias"]), (2, ["head.weight"])]
     assert names_by_group(trainer, optimizer) == expected
+
+
+def test_group_with_a_factor_follows_the_rate_unless_it_gets_its_own():
+    groups = "optimizer.groups=[{params: head, lr_factor: 0.25}]"
+    for more, expected in (([], [2, 0.5]), (["optimizer.groups.0.lr=7"], [2, 7])):
+        optimizer = build(groups, "optimizer.lr=2", *more).optimizers["default"]
+        assert [group["lr"] for group in optimizer.param_groups] == expected
+
+
+def test_subclass_keeps_the_keys_of_its_parent_that_it_takes():
+    with open("toy.py", "a") as code:
+        code.write("class More(Points): pass\n")
+        code.write("class Fixed(Points):\n    def __init__(self, root, count): super().__init__(root, count, 3)\n")
+    Path("mine.yaml").write_text("extends: toy.yaml\ndata: {shape: [5, 1], count: 9}")
+    Path("child.yaml").write_text("extends: mine.yaml\ndata: {_target_: toy.More}")
+    for recipe in (load_recipe("child.yaml"), load_recipe("mine.yaml", ["data._target_=toy.More"])):
+        assert (type(data := Builder(recipe).data).__name__, data.shape) == ("More", (5, 1))
+    loader = Builder(load_recipe("mine.yaml", ["data._target_=toy.Fixed"])).data.train_loader
+    assert (len(loader.dataset), loader.batch_size) == (9, 3)
 
 
 def test_named_optimizers_get_their_parameters_and_schedulers():

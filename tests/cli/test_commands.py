@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -41,11 +42,11 @@ def test_own_project_is_scored_and_predicts_from_elsewhere_and_without_its_data(
 
     monkeypatch.chdir(tmp_path)
     before = {file: file.read_bytes() for file in (project / "run").rglob("*") if file.is_file()}
-    earlier = safedist("eval", "project/run", "--checkpoint", "project/run/checkpoints/step-00000006")
+    earlier = safedist("eval", "project/run", "--checkpoint", "project/run/checkpoints/step-00000006", "--trust")
     assert json.loads(earlier.stdout) == {"error": pytest.approx(plain_model(6)[1], rel=1e-5)}, earlier.stderr
     shutil.rmtree(project / "points")
     Path("point.txt").write_text("1 2 3 4")
-    predicted = safedist("predict", "project/run", "point.txt", "--out", "out")
+    predicted = safedist("predict", "project/run", "point.txt", "--out", "out", "--trust")
     assert predicted.status == 0, predicted.stderr
     assert float(Path("out/point.txt").read_text()) == pytest.approx(
         model(torch.tensor([1.0, 2, 3, 4]).double()).item()
@@ -90,7 +91,11 @@ def test_verify_names_a_module_that_subtracts_the_mean_of_its_own_part():
 
 def test_help_and_recipes_import_no_torch(start):
     importing = (sys.executable, "-X", "importtime", "-m", "safedist")
-    for argument, expected in (("--help", "verify"), ("recipes", "reid/small ")):
+    for argument, expected in (
+        ("--help", "verify"),
+        ("recipes", "reid/small "),
+        ("--version", f"safedist {version('safedist')}\n"),
+    ):
         status, stdout, imports = start(argument, program=importing).finish()
         assert (status, expected in stdout) == (0, True)
         assert "typer" in imports

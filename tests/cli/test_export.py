@@ -1,5 +1,7 @@
 """`safedist export` on a user's own trainer: what it takes, and what it refuses."""
 
+import json
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from safedist import SafedistError, _cli
-from safedist._cli.export import export
+from safedist import SafedistError, SafeTrainer, TrainerConfig, export
+from safedist._cli import commands, formats
 from tests.cli.harness import plain_model, safedist
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -110,12 +112,12 @@ def test_example_that_is_no_batch_is_refused(example):
 
 def test_out_that_cannot_be_written_is_named(monkeypatch):
     with pytest.raises(SafedistError, match=r"ends in \.pt2 or \.onnx"):
-        _cli.app(["export", "run", "--out", "model.pt"])
+        commands.app(["export", "run", "--out", "model.pt"])
     with pytest.raises(SafedistError, match=r"cannot write toy\.py/model\.pt2"):
         export(SimpleNamespace(model=nn.Identity(), example_input=lambda: torch.ones(1)), Path("toy.py/model.pt2"))
-    monkeypatch.setattr(_cli, "find_spec", lambda name: name != "onnxscript")
+    monkeypatch.setattr(formats, "find_spec", lambda name: name != "onnxscript")
     with pytest.raises(SafedistError, match=r"ONNX needs onnxscript\. Run: pip install 'safedist\[onnx\]'"):
-        _cli.app(["export", "run", "--out", "model.onnx"])
+        commands.app(["export", "run", "--out", "model.onnx"])
 
 
 def test_ema_exports_the_average():
@@ -127,3 +129,43 @@ def test_ema_exports_the_average():
     for own, later in zip(average.parameters(), plain_model(2)[0].parameters(), strict=True):
         own.data = 0.75 * own.data + 0.25 * later.data
     torch.testing.assert_close(torch.export.load("model.pt2").module()(points), average(points))
+
+
+def bytes_of(file):
+    if file.suffix == ".onnx":
+        return file.read_bytes()
+    with zipfile.ZipFile(file) as archive:
+        return b"".join(map(archive.read, archive.namelist()))
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_scripts_file_has_its_metadata_and_neither_the_example_nor_a_source_path(suffix):
+    example, file = torch.rand(3, 64), Path("model").with_suffix(suffix)
+
+    class Own(SafeTrainer):
+        class_names = ("cat", "dog")
+
+        def example_input(self):
+            return example
+
+        def export_metadata(self):
+            return {"preprocessing": {"size": 64}}
+
+    trainer = Own(nn.Sequential(nn.Linear(64, 2), nn.Dropout(), Faulty(None)), config=TrainerConfig(device="cpu"))
+    export(trainer, str(file))
+    assert trainer.model.training
+    for secret in (*(row.numpy().tobytes() for row in example), b"test_export.py", b"site-packages"):
+        assert secret not in bytes_of(file)
+    if suffix == ".pt2":
+        extra = {"metadata.json": ""}
+        torch.export.load(file, extra_files=extra)
+        metadata = json.loads(extra["metadata.json"])
+    else:
+        texts = onnxruntime.InferenceSession(file).get_modelmeta().custom_metadata_map
+        metadata = {name: json.loads(text) for name, text in texts.items()}
+    assert metadata == {
+        "class_names": ["cat", "dog"],
+        "preprocessing": {"size": 64},
+        "inputs": {"input": ["N", 64]},
+        "outputs": {"output": ["N", 2]},
+    }

@@ -45,8 +45,8 @@ def test_an_own_predict_runs_once_and_a_failure_on_one_rank_is_told_once(project
 
 
 class Inheriting(DepthTrainer):
-    def _write_predictions(self, inputs, out, each, is_first):
-        (out / "inherited").write_text(str(each(lambda _: torch.get_num_threads(), inputs)))
+    def _write_predictions(self, inputs, out, each, workers, is_first):
+        (out / "inherited").write_text(str([torch.get_num_threads() for _ in inputs]))
 
 
 class Replacing(Inheriting):

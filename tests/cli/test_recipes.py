@@ -85,6 +85,20 @@ def test_another_target_does_not_inherit_the_keys_of_the_old_one():
     assert load("extends: toy.yaml", "optimizer._target_=torch.optim.SGD")["optimizer"]["momentum"] == 0.9
 
 
+def test_end_that_is_given_later_replaces_both_and_a_time_limit_replaces_none():
+    def ends(text, *overrides):
+        return {name: end for name, end in load(text, *overrides)["run"].items() if name.startswith("max_")}
+
+    assert ends("extends: toy.yaml", "run.max_epochs=50") == {"max_epochs": 50}
+    assert ends("extends: toy.yaml\nrun: {max_epochs: 3}") == {"max_epochs": 3}
+    assert ends("extends: toy.yaml\nrun: {max_epochs: 3}", "run={max_steps: 5}") == {"max_steps": 5}
+    assert ends("extends: toy.yaml", "run.max_time=1h", "run.max_epochs=null") == {
+        "max_steps": 12,
+        "max_time": "1h",
+        "max_epochs": None,
+    }
+
+
 def test_file_may_extend_the_shipped_recipe_of_its_own_name():
     Path("demo.yaml").write_text("extends: demo.yaml\nrun: {seed: 5}")
     values = load_recipe("demo.yaml").values

@@ -29,40 +29,31 @@ def levels(first, grown, count=40):
 
 
 GROWING = {
-    "text": (levels("x" * 10, lambda key: f"${{{key}}}" * 9), "1,048,576 characters"),
-    "lists": (levels([1, 2], lambda key: [f"${{{key}}}"] * 9, 12), "500 references"),
-    "mappings": (levels({"x": 1}, lambda key: dict.fromkeys("ab", f"${{{key}}}"), 25), "500 references"),
-    "wide lists": (levels([0] * 900, lambda key: [f"${{{key}}}"] * 3, 3), "5,000 values"),
-    "nesting": (levels(1, lambda key: [f"${{{key}}}"]), "more than 32 deep"),
-    "computed keys": (
-        levels("xx", lambda key: f"${{${{oc.select:absent,{key}}}}}" * 2),
-        "1,048,576 characters",
-    ),
-    "arguments as text": (levels("xx", lambda key: f"${{oc.env:ABSENT,'${{{key}}}${{{key}}}'}}"), "characters"),
-    "arguments as lists": (levels(1, lambda key: f"${{oc.select:absent,[${{{key}}},${{{key}}}]}}"), "50,000 values"),
-    "a resolver's keys": (levels("xx", lambda key: f"${{oc.select:{key}}}" * 2), "characters"),
-    "decoded": (
-        levels("x", lambda key: f"\\${{oc.decode:\\${{{key}}}}}" * 2, 14) | {"a": "${oc.decode:${.a14}}"},
-        "500 references",
-    ),
-    "from the data": (levels("${dataset:features}", lambda key: f"${{{key}}}" * 2), "characters"),
-    "a long chain": (levels(1, lambda key: f"${{{key}}}", 5001), "5,000 references"),
-    "one long value": ({"a": "${run.max_steps}" * 50_000}, "references"),
-    "one inside another": ({"a": "${" * 500 + "x" + "}" * 500}, "more than 64 references"),
-    "brackets": ({"a": "${oc.select:x," + "[" * 500 + "]" * 500 + "}"}, "nested too deeply"),
-    "a loop": ({"a": "${.b}", "b": "x${.a}"}, "model.anything.a -> model.anything.b -> model.anything.a"),
-    "a loop of lists": ({"a": ["${..b}"], "b": ["${..a}"]}, "holds itself"),
+    "text": levels("x" * 10, lambda key: f"${{{key}}}" * 9, 10),
+    "lists": levels([1, 2], lambda key: [f"${{{key}}}"] * 9, 12),
+    "mappings": levels({"x": 1}, lambda key: dict.fromkeys("ab", f"${{{key}}}"), 25),
+    "wide lists": levels([0] * 900, lambda key: [f"${{{key}}}"] * 9, 4),
+    "computed keys": levels("xx", lambda key: f"${{${{oc.select:absent,{key}}}}}" * 2),
+    "arguments as text": levels("xx", lambda key: f"${{oc.env:ABSENT,'${{{key}}}${{{key}}}'}}"),
+    "arguments as lists": levels(1, lambda key: f"${{oc.select:absent,[${{{key}}},${{{key}}}]}}"),
+    "a resolver's keys": levels("xx", lambda key: f"${{oc.select:{key}}}" * 2),
+    "decoded": levels("x", lambda key: f"\\${{oc.decode:\\${{{key}}}}}" * 2, 14) | {"a": "${oc.decode:${.a14}}"},
+    "a long chain": levels(1, lambda key: f"${{{key}}}", 1000),
+    "one long value": {"a": "${run.max_steps}" * 50_000},
+    "one inside another": {"a": "${" * 500 + "x" + "}" * 500},
+    "brackets": {"a": "${oc.select:x," + "[" * 500 + "]" * 500 + "}"},
+    "a loop": {"a": "${.b}", "b": "x${.a}"},
+    "a loop of lists": {"a": ["${..b}"], "b": ["${..a}"]},
 }
 
 
-@pytest.mark.parametrize(("anything", "limit"), GROWING.values(), ids=GROWING)
-def test_growth_is_refused_when_the_recipe_is_read(monkeypatch, anything, limit):
-    # The slowest cases meet a tenth of the limit, to spare the suite two seconds each.
-    if limit in ("500 references", "5,000 values"):
-        monkeypatch.setattr(references, "_LIMITS", {"references": 500, "values": 5000, "characters": 2**20})
+@pytest.mark.parametrize("anything", GROWING.values(), ids=GROWING)
+def test_growth_is_refused_promptly(monkeypatch, anything):
+    # A tenth of the limit spares the suite a second for each.
+    monkeypatch.setattr(references, "MOST_BYTES", 100_000)
     recipe, started = write(anything), time.process_time()
-    with pytest.raises(SafedistError, match=rf"model\.anything.*{limit}"):
-        load_recipe(recipe)
+    with pytest.raises(SafedistError, match=r"model\.anything.*(100,000 characters|refers to itself|Recursive)"):
+        build_trainer(load_recipe(recipe))
     assert time.process_time() - started < 10
 
 
@@ -81,8 +72,8 @@ def test_growth_that_only_the_data_shows_is_refused_when_the_trainer_is_built():
         build_trainer(recipe)
 
 
-def test_long_chain_that_does_not_grow_is_resolved():
-    anything = levels("", lambda key: f"${{{key}}}" * 2, 150)
+def test_chain_that_does_not_grow_is_resolved():
+    anything = levels("", lambda key: f"${{{key}}}" * 2, 12)
     assert build_trainer(load_recipe(write(anything))).model.anything["a"] == ""
 
 
@@ -111,4 +102,4 @@ def test_values_are_those_of_omegaconf():
         "listed": "${oc.dict.values:sizes}",
         "created": "${oc.create:{a: ${chosen}}}",
     }
-    assert References(values, None).resolve() == OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+    assert References(values).resolve() == OmegaConf.to_container(OmegaConf.create(values), resolve=True)

@@ -29,7 +29,7 @@ def assert_resumes_where_it_stopped():
     (checkpoint,) = Path("run/checkpoints").glob("step-*")
     assert checkpoint.name == f"step-{len(steps_taken()):08}"
     assert 3 < len(steps_taken()) < 40
-    resumed = safedist("launch", "toy.yaml", "run.max_steps=40", "--resume", "auto")
+    resumed = safedist("launch", "toy.yaml", "run.max_steps=40", "run.resume_settings=new", "--resume", "auto")
     assert resumed.status == 0, resumed.stderr
     assert steps_taken() == list(range(40))
     assert_trained_as_a_plain_loop("run", 40)
@@ -56,7 +56,7 @@ def test_sigterm_to_every_process_saves_though_the_loader_has_workers(start):
 def test_second_job_on_the_folder_is_refused_and_sigusr1_saves_the_first(start):
     job = start(*SLOW, "--nproc", 2)
     job.wait_for("training-0")
-    second = safedist("launch", "toy.yaml", "--resume", "auto")
+    second = safedist(*SLOW, "--resume", "auto")
     assert (second.status, "run is in use by another live job" in second.stderr) == (1, True), second.stderr
     job.process.send_signal(signal.SIGUSR1)
     assert "\x1b" not in assert_saves(job)

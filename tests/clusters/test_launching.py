@@ -12,7 +12,8 @@ import torch
 import yaml
 from torch.distributed import run as torchrun
 
-from safedist import SafedistError, _cli
+from safedist import SafedistError
+from safedist._cli import commands
 from safedist._cli.launch import launcher
 from safedist._cli.launch.cluster import Cluster
 from tests.ranks import free_port
@@ -96,10 +97,10 @@ def test_verify_takes_the_cpu_where_gpus_are_too_few_unless_they_are_asked_for(p
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.setattr(launcher, "launch", launch)
     with pytest.raises(SystemExit, match="cpu"):
-        _cli.app(["verify", "toy.yaml", "run.device=auto", "--nproc", "2"])
+        commands.app(["verify", "toy.yaml", "run.device=auto", "--nproc", "2"])
     assert "Running on the CPU" in capsys.readouterr().err
     with pytest.raises(SafedistError, match=r"this machine has 1\. Lower --nproc, or set run\.device=cpu"):
-        _cli.app(["verify", "toy.yaml", "run.device=cuda"])
+        commands.app(["verify", "toy.yaml", "run.device=cuda"])
 
 
 def hash_under(seed):

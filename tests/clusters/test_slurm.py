@@ -46,9 +46,9 @@ def sbatch(start, job_id, monkeypatch):
 
 def test_job_resumes_its_own_run_saves_before_its_time_limit_and_is_requeued(sbatch, job_id):
     # The job's earlier and later turns need no cluster.
-    turn = ["launch", "toy.yaml", f"run.output_dir=runs/slurm-{job_id}", "--resume", "auto"]
+    turn = ["launch", "toy.yaml", f"run.output_dir=runs/slurm-{job_id}", "run.resume_settings=new", "--resume", "auto"]
     assert safedist(*turn, "run.max_steps=2").status == 0
-    job = sbatch("toy.yaml", "trainer.pause=0.5", nodes=2)
+    job = sbatch("toy.yaml", "trainer.pause=0.5", "run.resume_settings=new", nodes=2)
     job.wait_for("training-0", "training-1")
     # What `--signal=USR1@120` does: the tasks get the signal, and the script does not.
     assert "#SBATCH --signal=USR1@" in SCRIPT.read_text()

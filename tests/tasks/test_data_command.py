@@ -110,7 +110,7 @@ def test_a_run_with_misread_classes_is_scored_but_not_resumed(pools, tmp_path):
     assert "ap/wasp" in json.loads(stdout)
     assert change in warned
     with pytest.raises(SafedistError, match=change):
-        jobs.train(recipe_for("detection", tmp_path), str(tmp_path / "run"))
+        jobs.train(recipe_for("detection", tmp_path, "run.resume_settings=new"), str(tmp_path / "run"))
 
 
 def test_resuming_refuses_a_split_that_changed_and_only_that(pools, tmp_path):
@@ -121,4 +121,4 @@ def test_resuming_refuses_a_split_that_changed_and_only_that(pools, tmp_path):
 
     assert "not read as it was" not in warnings_of() + warnings_of("run.max_steps=3")
     with pytest.raises(Exception, match="the images or their order differ"):
-        warnings_of("run.max_steps=4", "data.split_seed=1")
+        warnings_of("run.max_steps=4", "data.split_seed=1", "run.resume_settings=new")

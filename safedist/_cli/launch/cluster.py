@@ -9,10 +9,8 @@ from dataclasses import asdict, dataclass, replace
 
 import psutil
 
-from safedist._runtime.environment import use_interface, use_loopback
+from safedist._runtime.environment import LOOPBACK, use_interface, use_loopback
 from safedist.errors import SafedistError
-
-_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Cluster:
 
     @property
     def address(self) -> str:
-        return self.rdzv_endpoint or f"{self.master_addr or _LOOPBACK}:{self.master_port or 29500}"
+        return self.rdzv_endpoint or f"{self.master_addr or LOOPBACK}:{self.master_port or 29500}"
 
     def _with_own_address(self) -> "Cluster":
         """Uses the network that leads to the meeting place. torch goes by the host name, which often means loopback."""
@@ -84,7 +82,7 @@ class Cluster:
             given = asdict(self._with_own_address()) | {"rdzv_endpoint": self.address}
             yield [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
             return
-        from torch.distributed import TCPStore
+        from safedist._runtime.rendezvous import host_on_loopback
 
         if (nodes := os.environ.get("PET_NNODES", "1")) not in ("1", "1:1"):
             raise SafedistError(
@@ -93,10 +91,8 @@ class Cluster:
             )
         use_loopback()
         # torchrun's own store would listen on every interface. It shares this one, which already holds its port.
-        listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
-        port = listener.getsockname()[1]
-        store = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-        meeting = ["--rdzv-backend=static", f"--rdzv-endpoint={_LOOPBACK}:{store.port}", "--node-rank=0"]
+        store = host_on_loopback()
+        meeting = ["--rdzv-backend=static", f"--rdzv-endpoint={LOOPBACK}:{store.port}", "--node-rank=0"]
         yield [*meeting, f"--max-restarts={self.max_restarts}"]
 
 
@@ -109,12 +105,12 @@ def _address_towards(host: str) -> str | None:
             own = probe.getsockname()[0]
     except OSError:
         return None
-    return None if own.startswith("127.") and host not in ("localhost", _LOOPBACK) else own
+    return None if own.startswith("127.") and host not in ("localhost", LOOPBACK) else own
 
 
 def _can_host(host: str, port: str) -> bool:
     # On loopback all launchers could, and torch settles which does.
-    if host in ("localhost", _LOOPBACK):
+    if host in ("localhost", LOOPBACK):
         return False
     try:
         socket.create_server((host, int(port))).close()

@@ -11,7 +11,7 @@ from typing import Any
 from safedist._checks import verify
 from safedist._checks.verify import Done, Program
 from safedist._cli.launch.worker import run_script
-from safedist._runtime.activity import now
+from safedist._runtime import world
 from safedist._runtime.failures import describe
 from safedist.errors import SafedistError
 from safedist.trainer import SafeTrainer
@@ -72,7 +72,7 @@ def _run_to_its_fit(command: list[str], take: Callable[[Any], None]) -> None:
 
 
 def _leave_result(file: Path, is_sound: bool, text: str) -> None:
-    if now.rank == 0:
+    if world.rank() == 0:
         file.write_text(json.dumps({"same": is_sound, "text": text}))
 
 

@@ -95,7 +95,7 @@ def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE, *, may_
         (folder / "job").write_bytes(pickle.dumps(tuple(job)))
         os.environ[REPORT_FOLDER_VARIABLE] = str(folder / "reports")
         flags += [f"--nproc-per-node={processes}", f"--log-dir={folder / 'logs'}"]
-        agent = Agent([*flags, "-m", worker.__name__, str(os.getpid()), str(folder / "job")])
+        agent = Agent([*flags, "--no-python", *worker.COMMAND, str(os.getpid()), str(folder / "job")])
         if cluster.has_other_machines:
             say(f"Meeting the other machines at {cluster.address}")
         status = Supervisor(agent, folder / "reports", processes, cluster).watch()

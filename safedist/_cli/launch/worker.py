@@ -19,6 +19,10 @@ from safedist._runtime.lifetime import die_with_launcher
 from safedist._runtime.signals import INTERRUPTED_STATUS, STOP_SIGNALS
 from safedist.errors import SafedistWarning
 
+# Not `python -m`, which would search the working folder first. It may be a stranger's run.
+_START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+COMMAND = (sys.executable, "-u", "-P", "-c", _START, str(Path(__file__).parents[3]), __name__)
+
 
 class Job(NamedTuple):
     """A call for each rank to make. The function goes by name, since its module may import torch."""
@@ -52,7 +56,7 @@ def import_quickly(name: str) -> ModuleType:
 
 def run_script(script: str, *arguments: str) -> None:
     sys.argv = [script, *arguments]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib import invalidate_caches
@@ -9,9 +10,11 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from safedist._cli.recipe.loading import Recipe, recipe_text
-from safedist._cli.recipe.nodes import Nodes, locate, require_node, signature_of, unknown_key
+from safedist._cli.recipe.loading import Recipe
+from safedist._cli.recipe.migrations import upgraded
+from safedist._cli.recipe.nodes import SELECTORS, Nodes, require_node, signature_of, unknown_key
 from safedist._cli.recipe.references import References, run_config
+from safedist._cli.recipe.storing import recipe_text
 from safedist._cli.recipe.tree import MISSING, TARGET, Key, dotted, is_node, is_reference, walk
 from safedist._runtime.randomness import seed_streams
 from safedist._wording import listing, suggestion
@@ -25,7 +28,6 @@ _HANDED = {
     "scheduler": ("optimizer",),
 }
 _NOT_FROM_DATA = "cannot use ${dataset:...} or ${steps:...}: they come from the data."
-_SELECTORS = ("params", "groups")
 Parameters = dict[str, nn.Parameter]
 
 
@@ -43,31 +45,38 @@ def early_config(recipe: Recipe, *names: str) -> TrainerConfig:
     return run_config({name: references.resolve("run", name) for name in names if name in written} | {"max_steps": 1})
 
 
+def nodes_of(recipe: Recipe) -> Nodes:
+    """Makes the recipe's modules importable."""
+    sys.path[:0] = [folder for folder in recipe.import_paths if folder not in sys.path]
+    invalidate_caches()
+    return Nodes({dotted(change.key): change.text for change in recipe.overrides}, recipe.distrust)
+
+
 class Builder:
     """Checks the whole recipe before it builds any of it, since reading data and fetching weights take time."""
 
     def __init__(self, recipe: Recipe) -> None:
-        sys.path[:0] = [folder for folder in recipe.import_paths if folder not in sys.path]
-        invalidate_caches()
-        self._recipe, self._nodes = recipe, Nodes(recipe.typed)
-        self._references = References(recipe.values, lambda: self.data)
+        self._recipe, self.nodes = recipe, nodes_of(recipe)
+        layers = [upgraded(layer, self.nodes) for layer in recipe.own]
+        self.values = replace(recipe, own=layers).composed(self.nodes.inherited)
+        self._references = References(self.values, lambda: self.data)
         self._building_data = False
         self._check()
 
     def _check(self) -> None:
-        values = self._recipe.values
+        values = self.values
         outermost: dict[Key, Any] = {}
         for name in ("trainer", "data", "model"):
             require_node(values[name], (name,))
             outermost[name,] = values[name]
-        _require_trainer(locate(self._references.resolve("trainer", TARGET), ("trainer",)))
+        _require_trainer(self.nodes.locate(self._references.resolve("trainer", TARGET), ("trainer",)))
         for name in ("optimizer", "scheduler", "metrics"):
             if values.get(name) or name == "optimizer":
                 outermost |= _named_nodes(self._without_nulls(values[name]), name)
         for key, node in walk(values):
             if is_node(node) and not is_reference(node[TARGET]) and node[TARGET] != MISSING:
                 own = _without_selectors(node) if key[0] == "optimizer" and key in outermost else node
-                self._nodes.check(own, key, _HANDED.get(str(key[0]), ()) if key in outermost else ())
+                self.nodes.check(own, key, _HANDED.get(str(key[0]), ()) if key in outermost else ())
         if missing := [dotted(key) for key, value in walk(values) if value == MISSING]:
             raise SafedistError(f"the recipe needs {listing(missing)}. Add {missing[0]}=... to the command.")
         if not any(is_reference(value) for _, value in walk(values["run"])):
@@ -81,7 +90,7 @@ class Builder:
         return {name: node for name, node in section.items() if node is not None}
 
     def _section(self, name: str) -> Any:
-        return self._without_nulls(self._references.resolve(name)) if name in self._recipe.values else None
+        return self._without_nulls(self._references.resolve(name)) if name in self.values else None
 
     def _seed(self) -> None:
         seed_streams(early_config(self._recipe, "seed").seed % 2**32)
@@ -93,7 +102,7 @@ class Builder:
         self._building_data = True
         try:
             self._seed()
-            data = self._nodes.call(self._section("data"), ("data",))
+            data = self.nodes.call(self._section("data"), ("data",))
         finally:
             self._building_data = False
         if not hasattr(data, "train_loader"):
@@ -109,21 +118,20 @@ class Builder:
         )
         config, model_node = run_config(self._section("run")), self._section("model")
         self._seed()
-        model = self._nodes.call(model_node, ("model",))
+        model = self.nodes.call(model_node, ("model",))
         if not isinstance(model, nn.Module):
             raise SafedistError(f"model: {model_node[TARGET]} gave {type(model).__name__}, not a torch.nn.Module.")
-        optimizer = _optimizers(self._section("optimizer"), model, self._nodes)
+        optimizer = _optimizers(self._section("optimizer"), model, self.nodes)
         optional = {
-            "scheduler": _schedulers(self._section("scheduler"), optimizer, self._nodes),
+            "scheduler": _schedulers(self._section("scheduler"), optimizer, self.nodes),
             "val_loader": loaders[1],
-            "metrics": self._nodes.build(self._section("metrics") or None, ("metrics",)),
+            "metrics": self.nodes.build(self._section("metrics") or None, ("metrics",)),
         }
         given = {name: value for name, value in optional.items() if value is not None}
-        trainer = self._nodes.call(
-            self._section("trainer"), ("trainer",), model, optimizer, loaders[0], config, **given
-        )
+        trainer = self.nodes.call(self._section("trainer"), ("trainer",), model, optimizer, loaders[0], config, **given)
         _require_trainer(type(trainer))
-        trainer._recipe_text = recipe_text(self._recipe, self._references)
+        if not lazy_data:
+            trainer._recipe_text = recipe_text(self._recipe, self.values, self._references)
         return trainer
 
 
@@ -158,7 +166,7 @@ def _named_nodes(section: Any, name: str) -> dict[Key, dict[str, Any]]:
 
 
 def _without_selectors(node: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in node.items() if name not in _SELECTORS}
+    return {name: value for name, value in node.items() if name not in SELECTORS}
 
 
 def _optimizers(section: dict[str, Any], model: nn.Module, nodes: Nodes) -> Any:
@@ -174,10 +182,10 @@ def _groups(node: dict[str, Any], key: Key, model: nn.Module, nodes: Nodes) -> l
     rest = _select(dict(model.named_parameters()), node.get("params") or "*", (*key, "params"))
     written = node.get("groups") or []
     if not isinstance(written, list) or not all(isinstance(group, dict) and "params" in group for group in written):
-        raise SafedistError(f'{dotted(key)}.groups must be a list like [{{params: "backbone.*", lr: 1e-5}}].')
+        raise SafedistError(f'{dotted(key)}.groups must be a list like [{{params: "backbone.*", lr_factor: 0.1}}].')
     if not written:
         return list(rest.values())
-    signature = signature_of(locate(node[TARGET], key))
+    signature = signature_of(nodes.locate(node[TARGET], key))
     groups = []
     for index, group in enumerate(written):
         place = (*key, "groups", index)
@@ -185,9 +193,18 @@ def _groups(node: dict[str, Any], key: Key, model: nn.Module, nodes: Nodes) -> l
         rest = {name: parameter for name, parameter in rest.items() if name not in chosen}
         settings = {"params": list(chosen.values())}
         for name, value in _without_selectors(group).items():
-            if name not in signature.parameters and not signature.takes_any_key:
-                raise unknown_key((*place, name), node[TARGET], signature.parameters)
+            if name not in (*signature.parameters, "lr_factor") and not signature.takes_any_key:
+                raise unknown_key((*place, name), node[TARGET], [*signature.parameters, "lr_factor"])
             settings[name] = nodes.argument(value, signature.parameters.get(name), (*place, name))
+        # A rate of the group's own wins, so that `groups.0.lr=1e-4` works on a group that has a factor.
+        if (factor := settings.pop("lr_factor", None)) is not None and settings.get("lr") is None:
+            rate = signature.parameters.get("lr")
+            base = nodes.argument(node.get("lr", rate and rate.default), rate, (*key, "lr"))
+            if not isinstance(base, int | float) or type(factor) not in (int, float) or factor < 0:
+                raise SafedistError(
+                    f"{dotted(place)}.lr_factor is {factor!r}. Give it and {dotted(key)}.lr each a number from 0 up."
+                )
+            settings["lr"] = base * factor
         groups.append(settings)
     return [{"params": list(rest.values())}, *groups] if rest else groups
 
@@ -209,7 +226,7 @@ def _schedulers(section: dict[str, Any] | None, optimizers: Any, nodes: Nodes) -
 
     def build(node: dict[str, Any], optimizer: Any, *name: str) -> Any:
         key = ("scheduler", *name)
-        by_name = "optimizer" in signature_of(locate(node[TARGET], key)).parameters
+        by_name = "optimizer" in signature_of(nodes.locate(node[TARGET], key)).parameters
         # The schedulers inside a SequentialLR need the optimizer too.
         return nodes.call(node, key, *[] if by_name else [optimizer], offered={"optimizer": optimizer})
 

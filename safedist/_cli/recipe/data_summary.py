@@ -1,21 +1,23 @@
 """What a recipe's data says that it read: for `safedist data`, the start of a launch, and a run that is opened again.
 
-A data object may have `data_summary(full)`, `draw_samples(out)` and `data_changes(recipe, record, resuming)`.
+A data object may have `data_summary(full)`, `draw_samples(out)`, `data_record()` and
+ `data_changes(recipe, record, resuming)`.
 """
 
 import json
 from collections.abc import Iterator, Sized
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safedist._cli.recipe.parsing import read_yaml
+from safedist._cli.recipe.references import References
+from safedist._cli.recipe.storing import StoredRun
+from safedist._reporting.run_files import DATA_COMMENT, DATA_RECORD
 from safedist._runtime import notices
+from safedist._runtime.drafts import write_whole
 from safedist._wording import listing
 from safedist.errors import SafedistError
 
-_RECORD = "# The data as it was read: "
-_RECORDED = ("split", "train", "val", "order")
+_RECORDED = ("layout", "split", "train", "val", "order")
 
 
 def summary_of(data: Any, *, full: bool) -> dict[str, Any]:
@@ -27,9 +29,11 @@ def summary_of(data: Any, *, full: bool) -> dict[str, Any]:
 
 
 def long_form(summary: dict[str, Any]) -> str:
-    rows = [
-        (key.replace("_", " "), _as_text(value)) for key, value in summary.items() if key not in ("left_out", "order")
-    ]
+    rows = []
+    for key, value in summary.items():
+        if key not in ("left_out", "order"):
+            lines = [f"{name}: {_as_text(own)}" for name, own in value.items()] if isinstance(value, dict) else [value]
+            rows += [("" if number else key.replace("_", " "), _as_text(line)) for number, line in enumerate(lines)]
     rows += [("left out", line) for line in _left_out(summary, named=10)] or [("left out", "nothing")] * (
         "left_out" in summary
     )
@@ -37,7 +41,7 @@ def long_form(summary: dict[str, Any]) -> str:
     return "\n".join(f"{key:{width}}  {text}" for key, text in rows)
 
 
-def short_form(summary: dict[str, Any]) -> str:
+def _short_form(summary: dict[str, Any]) -> str:
     facts = [f"{summary['train']:,} to train", f"{summary['val']:,} to validate"]
     facts += [f"{summary[key]:,} {key}" for key in ("identities", "objects") if key in summary]
     if names := summary.get("classes"):
@@ -57,6 +61,8 @@ def _left_out(summary: dict[str, Any], named: int) -> Iterator[str]:
 
 
 def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{_as_text(own)} {name}" for name, own in value.items())
     if isinstance(value, list):
         return ", ".join(map(_as_text, value))
     return f"{value:,}" if isinstance(value, int) else "unknown" if value is None else str(value)
@@ -72,23 +78,26 @@ def draw_samples(data: Any, out: Path) -> list[Path]:
         raise SafedistError(f"cannot write to {out}: {error.strerror}. Give another --out.") from None
 
 
-def record_of(summary: dict[str, Any]) -> str:
-    """A comment for the end of the run's recipe.yaml."""
-    return f"{_RECORD}{json.dumps({key: summary.get(key) for key in _RECORDED})}\n"
+def describe(data: Any) -> str:
+    """Says what was read, and gives a comment for the end of the run's recipe.yaml."""
+    summary = summary_of(data, full=False)
+    notices.say(_short_form(summary))
+    return f"{DATA_COMMENT}{json.dumps({key: summary.get(key) for key in _RECORDED})}\n"
 
 
-def tell_changes(data: Any, source: Path, *, resuming: bool) -> None:
-    """Warns of what is read in another way than when the run began. `source` is the run, or one of its checkpoints."""
-    run = source.absolute().parent.parent if source.absolute().parent.name == "checkpoints" else source
-    path = run / "recipe.yaml"
-    if (
-        not hasattr(data, "data_changes")
-        or not path.is_file()
-        or (resuming and not any(run.glob("checkpoints/step-*")))
-    ):
-        return
-    record = None
-    with suppress(ValueError):
-        record = json.loads(path.read_text(encoding="utf-8").rpartition(_RECORD)[2])
-    if changes := data.data_changes(read_yaml(path), record, resuming):
-        notices.warn("\n  ".join([f"the data is not read as it was when {run} began:", *changes]))
+def keep_record(data: Any, run: Path) -> None:
+    """Only a new run's: a later launch must be held to what the first one read."""
+    if hasattr(data, "data_record") and not any(run.glob("checkpoints/*")) and not any(run.glob("*.safetensors")):
+        try:
+            run.mkdir(parents=True, exist_ok=True)
+            write_whole(run / DATA_RECORD, json.dumps(data.data_record()))
+        except OSError as error:
+            raise SafedistError(f"cannot write to {run}: {error.strerror}. Set output_dir to another folder.") from None
+
+
+def tell_changes(data: Any, run: StoredRun, *, resuming: bool) -> None:
+    """The data refuses a change that matters, and may take back the run's split. Of other changes this warns."""
+    if hasattr(data, "data_changes"):
+        recipe = References(run.recipe).resolve_where_possible()
+        if changes := data.data_changes(recipe, run.data_record, resuming):
+            notices.warn("\n  ".join([f"the data is not read as it was when {run.folder} began:", *changes]))

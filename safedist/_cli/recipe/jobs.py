@@ -14,40 +14,47 @@ from safedist._cli.export import export as export_model
 from safedist._cli.launch import inspection
 from safedist._cli.recipe import data_summary, predicting
 from safedist._cli.recipe.building import Builder, early_config
-from safedist._cli.recipe.loading import Recipe
+from safedist._cli.recipe.loading import STORED, Recipe
+from safedist._cli.recipe.resuming import resumed
+from safedist._cli.recipe.storing import StoredRun, read_stored
 from safedist._reporting.report import write_report
 from safedist._reporting.run_files import SAMPLES, strict
 from safedist._runtime import notices, world
-from safedist._runtime.activity import now
+from safedist._runtime.communication import broadcast_object, gather_objects
+from safedist._runtime.environment import are_all_ranks_local
 from safedist._runtime.tuning import keep_freed_memory
 from safedist._wording import printable
 from safedist.errors import SafedistError, SafedistWarning
 from safedist.trainer import SafeTrainer
 
 
-def _build(recipe: Recipe, *, lazy_data: bool = False) -> tuple[Any, Builder]:
-    with _warning_once(), _failure_shared(recipe):
-        builder = Builder(recipe)
-        return builder.trainer(lazy_data=lazy_data), builder
+def _build(recipe: Recipe, *, lazy_data: bool = False) -> Any:
+    with _building(recipe):
+        return Builder(recipe).trainer(lazy_data=lazy_data)
 
 
 def _warning_once() -> AbstractContextManager[Any]:
     """Every rank reads the same data, and would give the same warnings about it."""
-    return nullcontext() if now.rank == 0 else warnings.catch_warnings(action="ignore", category=SafedistWarning)
+    is_first = os.environ.get("RANK", "0") == "0"
+    return nullcontext() if is_first else warnings.catch_warnings(action="ignore", category=SafedistWarning)
 
 
 @contextmanager
-def _failure_shared(recipe: Recipe) -> Iterator[None]:
+def _building(recipe: Recipe) -> Iterator[None]:
     """Machines meet before they build. Else the others would wait for minutes on one that lacks a folder or module."""
-    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
-        yield
-        return
     config = early_config(recipe, "device", "timeout_seconds")
-    world.join(world.choose_device(config.device), config.timeout_seconds)
+    # A loader that pins memory before this would open the first GPU on every rank.
+    device = world.choose_device(config.device)
+    has_other_machines = os.environ.get("WORLD_SIZE", "1") != "1" and not are_all_ranks_local()
+    if has_other_machines:
+        world.join(device, config.timeout_seconds)
     try:
-        yield
+        with _warning_once():
+            yield
     except SafedistError as error:
-        raise type(error)(f"{error}\nSeen by rank {now.rank}, on {socket.gethostname()}.") from None
+        if not has_other_machines:
+            raise
+        raise type(error)(f"{error}\nSeen by rank {world.rank()}, on {socket.gethostname()}.") from None
 
 
 def train(recipe: Recipe, resume: str | None) -> None:
@@ -56,8 +63,22 @@ def train(recipe: Recipe, resume: str | None) -> None:
     # Only here: the allocator of a program that imports safedist is its own.
     if world.choose_device(early_config(recipe, "device").device).type == "cpu":
         keep_freed_memory()
-    trainer, builder = _build(recipe)
-    _announce_data(trainer, builder.data, resume)
+    with _building(recipe):
+        if stored := _run_to_resume(recipe, resume):
+            choice = (
+                early_config(recipe, "resume_settings").resume_settings
+                if "resume_settings" in recipe.values["run"]
+                else None
+            )
+            recipe = resumed(recipe, stored.recipe, stored.folder, choice)
+            recipe = recipe if resume == "auto" else recipe.with_run(init_from=None)
+        builder = Builder(recipe)
+        if stored:
+            data_summary.tell_changes(builder.data, stored, resuming=True)
+        trainer = builder.trainer()
+    if trainer.rank == 0 and hasattr(builder.data, "data_summary"):
+        trainer._recipe_text += data_summary.describe(builder.data)
+        data_summary.keep_record(builder.data, Path(trainer.config.output_dir))
     scores = trainer.fit(resume=resume)
     # Rank 0 needs the others' rows of a sharded model.
     with trainer._running():
@@ -67,13 +88,19 @@ def train(recipe: Recipe, resume: str | None) -> None:
         print(json.dumps(strict(scores)), flush=True)
 
 
-def _announce_data(trainer: Any, data: Any, resume: str | None) -> None:
-    if trainer.rank == 0 and hasattr(data, "data_summary"):
-        summary = data_summary.summary_of(data, full=False)
-        notices.say(data_summary.short_form(summary))
-        trainer._recipe_text += data_summary.record_of(summary)
-        if source := trainer.config.output_dir if resume == "auto" else resume:
-            data_summary.tell_changes(data, Path(source).expanduser(), resuming=True)
+def _run_to_resume(recipe: Recipe, resume: str | None) -> StoredRun | None:
+    """From the first rank that can see it. `resume` may name the run, or one of its checkpoints."""
+    source = early_config(recipe, "output_dir").output_dir if resume == "auto" else resume
+    if source is None:
+        return None
+    path = Path(source).expanduser()
+    run = path.resolve().parent.parent if path.resolve().parent.name == "checkpoints" else path
+    is_here = (run / STORED).is_file() and any(run.glob("checkpoints/*/manifest.json"))
+    everyones = gather_objects("the stored recipe", is_here)
+    if not any(everyones):
+        return None
+    reader = everyones.index(True)
+    return broadcast_object("the stored recipe", read_stored(run) if world.rank() == reader else None, reader)
 
 
 def _predict_samples(trainer: Any, samples: Any) -> None:
@@ -90,8 +117,10 @@ def _predict_samples(trainer: Any, samples: Any) -> None:
 
 def evaluate(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool) -> None:
     with inspection.stdout_reserved():
-        trainer, builder = _build(recipe)
-        data_summary.tell_changes(builder.data, run, resuming=False)
+        with _building(recipe):
+            builder = Builder(recipe)
+            data_summary.tell_changes(builder.data, read_stored(run), resuming=False)
+            trainer = builder.trainer()
         trainer._load_run(run, checkpoint, ema)
         scores = trainer.evaluate()
     if trainer.rank == 0:
@@ -99,7 +128,7 @@ def evaluate(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool) -> No
 
 
 def predict(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, inputs: list[Path], out: Path) -> None:
-    trainer, _ = _build(recipe, lazy_data=True)
+    trainer = _build(recipe, lazy_data=True)
     trainer._load_run(run, checkpoint, ema)
     with _warning_once():
         predicting.predict(trainer, inputs, out)
@@ -108,7 +137,7 @@ def predict(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, inputs
 
 
 def export(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, out: Path) -> None:
-    trainer, _ = _build(recipe, lazy_data=True)
+    trainer = _build(recipe, lazy_data=True)
     trainer._load_run(run, checkpoint, ema)
     notices.say(export_model(trainer, out))
 
@@ -136,6 +165,6 @@ def compare(recipe: Recipe, folder: Path, steps: int, result_file: Path) -> None
 
 
 def _fit(recipe: Recipe, take: Callable[[Any], None]) -> None:
-    trainer, _ = _build(recipe)
+    trainer = _build(recipe)
     take(trainer)
     trainer.fit()

@@ -1,62 +1,143 @@
-"""A recipe's files: merging them with each other and with the command line, and the copy that a run keeps."""
+"""A recipe's files, and how they merge with each other and with the command line."""
 
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import cache
-from numbers import Integral, Real
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from safedist._cli.recipe.parsing import Override, dump_yaml, names_a_folder, parse_override, read_yaml
-from safedist._cli.recipe.references import References, refuse_growth
+from safedist._cli.recipe.parsing import Override, parse_override, read_yaml
+from safedist._cli.recipe.references import refuse_growth
 from safedist._cli.recipe.tree import (
     TARGET,
+    Inherited,
     Key,
     dotted,
     escaped,
     is_node,
-    is_plain,
-    is_reference,
-    map_leaves,
     merged,
     nearest_key,
+    settings_in,
     walk,
 )
+from safedist._cli.recipe.trust import Distrust
 from safedist._wording import suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 SECTIONS = ("trainer", "data", "model", "optimizer", "scheduler", "metrics", "run")
 RUN_KEYS = [field.name for field in fields(TrainerConfig)]
+ENDS = ("max_steps", "max_epochs")
 MOST_EXTENDS = 32
-_KEYS = (*SECTIONS, "extends", "import_paths", "follows")
-_WHOLE_REFERENCE = re.compile(r"\$\{(\w[\w.]*|steps:\w+)\}")
+STORED = "recipe.yaml"
+FORMAT = 2
+_KEYS = (*SECTIONS, "extends", "import_paths", "follows", "format", "origin")
 _STEPS_DEPEND_ON = ("data", "run.max_steps", "run.max_epochs", "run.accumulation_steps")
+Values = dict[str, Any]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
-    values: dict[str, Any]
+    """The layers of a recipe, from the lowest up. They stay apart until the classes that they name can be imported."""
+
+    shipped_name: str | None
+    shipped: list[Values]
+    own: list[Values]
+    overrides: list[Override]
     import_paths: list[str]
-    # What was typed for each key on the command line, for a parameter that wants `1.10` or `no` as text.
-    typed: dict[str, str]
+    fixed: dict[Key, Any] = field(default_factory=dict)
+    """What the command itself has set."""
+    distrust: Distrust | None = None
+    also_given: Sequence[str] = ()
+    """The user's keys, where the layers have been merged already."""
+
+    @cached_property
+    def values(self) -> Values:
+        """The recipe as far as it is known without importing anything: a subclass lacks its parent's keys."""
+        return self.composed(lambda *_: {})
+
+    def merged_files(self, inherited: Inherited) -> Values:
+        values: Values = {"run": {}}
+        for layer in deepcopy([*self.shipped, *self.own]):
+            _make_way(values, layer)
+            values = merged(values, {name: layer[name] for name in SECTIONS if name in layer}, inherited)
+        return values
+
+    def composed(self, inherited: Inherited) -> Values:
+        values = self.merged_files(inherited)
+        _make_way(values, {"run": {key[1]: value for key, value in self._overridden() if key[:-1] == ("run",)}})
+        # A new _target_ may empty its node, and must not take the other overrides with it.
+        for change in sorted(self.overrides, key=lambda change: change.key[-1] != TARGET):
+            if change.key[0] not in SECTIONS:
+                raise SafedistError(f"{dotted(change.key)} is not a key. {_nearest(dotted(change.key), values)}")
+            apply_override(values, change.key, deepcopy(change.value), inherited)
+        for key, value in self.fixed.items():
+            apply_override(values, key, value)
+        _check_sections(values)
+        return {name: values[name] for name in SECTIONS if name in values}
+
+    def with_run(self, **settings: Any) -> "Recipe":
+        return replace(self, fixed=self.fixed | {("run", name): value for name, value in settings.items()})
+
+    @property
+    def given(self) -> Values:
+        """What the user has set, in files or on the command line, by its dotted key."""
+        in_files = [pair for layer in self.own for pair in settings_in(layer) if pair[0][0] in SECTIONS]
+        return {dotted(key): value for key, value in [*in_files, *self._overridden()]}
+
+    def _overridden(self) -> list[tuple[Key, Any]]:
+        return [pair for change in self.overrides for pair in settings_in(change.value, change.key)]
+
+
+def _make_way(values: Values, layer: Values) -> None:
+    """Takes out what the layer replaces, though it has other keys."""
+    if isinstance(values["run"], dict) and any(layer["run"].get(end) is not None for end in ENDS):
+        values["run"] = {name: value for name, value in values["run"].items() if name not in ENDS}
+    named = layer.get("optimizer")
+    if is_node(values.get("optimizer")) and isinstance(named, dict) and named and all(map(is_node, named.values())):
+        # Several optimizers take the place of one. Their schedulers may do the same.
+        del values["optimizer"]
+        if isinstance(layer.get("scheduler"), dict) and layer["scheduler"].keys() & named.keys():
+            values.pop("scheduler", None)
 
 
 def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     changes = [parse_override(argument) for argument in overrides]
-    values, import_paths = _read(_find(str(name_or_path), Path(), "there is no recipe"), [])
-    _follow_again(values, changes)
-    # A new _target_ empties its node, and must not take the other overrides with it.
-    for change in sorted(changes, key=lambda change: change.key[-1] != TARGET):
-        if change.key[0] not in SECTIONS:
-            raise SafedistError(f"{dotted(change.key)} is not a key. {_nearest(dotted(change.key), values)}")
-        _apply_override(values, change.key, change.value)
-    _check_sections(values)
-    refuse_growth(values)
-    typed = {dotted(change.key): change.text for change in changes}
-    return Recipe(values, list(dict.fromkeys([*import_paths, os.getcwd()])), typed)
+    files = _read_chain(_find(str(name_or_path), Path(), "there is no recipe"))
+    names = {path: name for name, path in shipped_recipes().items()}
+    shipped = {names[path]: layer for path, layer in files.items() if path in names}
+    own = {path: layer for path, layer in files.items() if path not in names}
+    folders = [os.path.abspath(path.parent / one) for path in own for one in ["", *own[path]["import_paths"]]]
+    follow_again(next(iter(files.values())), changes)
+    recipe = Recipe(
+        shipped_name=next(iter(shipped), None),
+        shipped=[*reversed(shipped.values())],
+        own=[*reversed(own.values())],
+        overrides=changes,
+        import_paths=list(dict.fromkeys([*folders, os.getcwd()])),
+    )
+    refuse_growth(recipe.values)
+    return recipe
+
+
+def load_run(run: Path, overrides: Sequence[str], trust: bool = False) -> Recipe:
+    """The recipe of a finished run, without what only served its training."""
+    if not os.path.isfile(run / STORED):
+        problem = f"has no {STORED}" if os.path.isdir(run) else "is not a folder"
+        raise SafedistError(f"{run} {problem}. Give the folder of a run that `safedist launch RECIPE` made.")
+    recipe = load_recipe(run / STORED, overrides)
+    for layer in recipe.own:
+        for _, node in walk(layer.get("model")):
+            if isinstance(node, dict) and "pretrained" in node:
+                node["pretrained"] = False
+    recipe = replace(recipe, fixed={("scheduler",): None})
+    if not trust:
+        typed = {value for key, value in recipe._overridden() if key[-1] == TARGET or key == ("trainer",)}
+        cure = "If you trust whoever made the run, add --trust (in Python, trust=True)."
+        recipe = replace(recipe, import_paths=[], distrust=Distrust(run.resolve(), frozenset(map(str, typed)), cure))
+    return recipe.with_run(output_dir=escaped(str(run)), init_from=None, trackers=[], profile=None)
 
 
 def _find(name: str, folder: Path, complaint: str, child: Path | None = None) -> Path:
@@ -72,13 +153,24 @@ def _find(name: str, folder: Path, complaint: str, child: Path | None = None) ->
     raise SafedistError(f"{complaint} {name}. {suggestion(name, [*nearby, *shipped_recipes()])}")
 
 
-def _read(path: Path, children: list[Path]) -> tuple[dict[str, Any], list[str]]:
-    """The recipe's values over those of its ancestors, and the folders that their modules may be in."""
-    chain = [*children, path]
-    if any(path.samefile(child) for child in children):
-        raise SafedistError(f"extends goes in a loop: {' -> '.join(map(str, chain))}. Remove one of them.")
-    if len(children) > MOST_EXTENDS:
-        raise SafedistError(f"{chain[0]} has a chain of more than {MOST_EXTENDS} extends, the limit of a recipe.")
+def _read_chain(path: Path) -> dict[Path, Values]:
+    """The file, and then each that the one before extends."""
+    files = {path: read_layer(path)}
+    while (parent := files[path].get("extends")) is not None:
+        if not isinstance(parent, str):
+            raise SafedistError(f"{path}: extends must be one shipped name or path, not {parent!r}.")
+        path = _find(parent, path.parent, f"{path} extends a recipe that is not there:", path)
+        if any(path.samefile(child) for child in files):
+            raise SafedistError(f"extends goes in a loop: {' -> '.join(map(str, [*files, path]))}. Remove one of them.")
+        if len(files) > MOST_EXTENDS:
+            raise SafedistError(
+                f"{next(iter(files))} has a chain of more than {MOST_EXTENDS} extends, the limit of a recipe."
+            )
+        files[path] = read_layer(path)
+    return files
+
+
+def read_layer(path: Path) -> Values:
     values = read_yaml(path)
     if not isinstance(values, dict):
         raise SafedistError(f"{path} is not a recipe: it has no keys. `safedist recipes reid/small` prints one.")
@@ -87,38 +179,30 @@ def _read(path: Path, children: list[Path]) -> tuple[dict[str, Any], list[str]]:
             raise SafedistError(f"{path}: {name} is not a key. {_nearest(str(name), values)}")
     if isinstance(values.get("trainer"), str):
         values["trainer"] = {TARGET: values["trainer"]}
-    if values.get("run") is None:
-        values["run"] = {}
-
-    parent, listed = values.pop("extends", None), values.pop("import_paths", None) or []
+    for name in ("run", "follows", "origin"):
+        values[name] = values.get(name) or {}
+        if not isinstance(values[name], dict):
+            raise SafedistError(f"{path}: {name} must hold keys and values, not {values[name]!r}.")
+    listed = values["import_paths"] = values.get("import_paths") or []
     if not isinstance(listed, list) or not all(isinstance(folder, str) for folder in listed):
         raise SafedistError(f"{path}: import_paths must be a list of folders, not {listed!r}.")
-    folders = [] if path in shipped_recipes().values() else [os.path.abspath(path.parent / f) for f in ["", *listed]]
-    if parent is None:
-        return values, folders
-    if not isinstance(parent, str):
-        raise SafedistError(f"{path}: extends must be one shipped name or path, not {parent!r}.")
-    base, base_folders = _read(_find(parent, path.parent, f"{path} extends a recipe that is not there:", path), chain)
-    base.pop("follows", None)
-    named = values.get("optimizer")
-    if is_node(base.get("optimizer")) and isinstance(named, dict) and named and all(map(is_node, named.values())):
-        # Several optimizers take the place of one. Their schedulers may do the same.
-        del base["optimizer"]
-        if isinstance(values.get("scheduler"), dict) and values["scheduler"].keys() & named.keys():
-            base.pop("scheduler", None)
-    return merged(base, values), folders + base_folders
+    is_stored = path.name == STORED and any(
+        path.with_name(name).exists() for name in ("checkpoints", "model.safetensors")
+    )
+    if (found := values.setdefault("format", 1 if is_stored else FORMAT)) not in range(1, FORMAT + 1):
+        raise SafedistError(f"{path} has format {found}, and this safedist reads up to {FORMAT}. Upgrade safedist.")
+    return values
 
 
-def _follow_again(values: dict[str, Any], changes: list[Override]) -> None:
-    """A saved recipe holds values in place of references. One whose source is overridden is a reference again."""
-    follows = values.pop("follows", None) or {}
-    if not isinstance(follows, dict):
-        raise SafedistError(f"follows must map keys to the keys that they follow, not {follows!r}.")
-    changed = [f"{dotted(change.key)}." for change in changes]
-    for key, source in follows.items():
+def follow_again(stored: Values, changes: list[Override] | None = None) -> None:
+    """A stored recipe holds values in place of references. This puts back those whose source is changed, or all."""
+    changed = [f"{dotted(change.key)}." for change in changes or []]
+    for key, source in stored["follows"].items():
         sources = [f"{name}." for name in (_STEPS_DEPEND_ON if str(source).startswith("steps:") else [source])]
-        if any(one.startswith(other) or other.startswith(one) for one in sources for other in changed):
-            _apply_override(values, tuple(str(key).split(".")), f"${{{source}}}")
+        if changes is None or any(
+            one.startswith(other) or other.startswith(one) for one in sources for other in changed
+        ):
+            apply_override(stored, tuple(str(key).split(".")), f"${{{source}}}")
 
 
 def _nearest(key: str, values: dict[str, Any]) -> str:
@@ -152,7 +236,7 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.yaml"))}
 
 
-def _apply_override(values: dict[str, Any], key: Key, value: Any) -> None:
+def apply_override(values: dict[str, Any], key: Key, value: Any, inherited: Inherited = lambda *_: {}) -> None:
     if key == ("trainer",) and isinstance(value, str):
         value = {TARGET: value}
     if key[-1] == TARGET and len(key) > 1:
@@ -168,51 +252,7 @@ def _apply_override(values: dict[str, Any], key: Key, value: Any) -> None:
         else:
             raise SafedistError(f"cannot set {dotted(key)}: {dotted(key[:depth])} is {holder!r}, which has no {part}.")
         if depth == len(key) - 1:
-            holder[name] = merged(old, value)
+            holder[name] = merged(old, value, inherited)
         elif old is None:
             holder[name] = {}
         holder = holder[name]
-
-
-def recipe_text(recipe: Recipe, references: References) -> str:
-    """The recipe with values in place of references, in a form that works from any working folder."""
-    follows = {}
-
-    def saved(key: Key, written: Any) -> Any:
-        value = references.resolve(*key)
-        if is_reference(written):
-            value = map_leaves(_as_builtin, value)
-            if not is_plain(value):
-                return written
-            if found := _WHOLE_REFERENCE.fullmatch(written):
-                follows[dotted(key)] = found[1]
-        return map_leaves(_as_written, value, key)
-
-    values = {name: map_leaves(saved, recipe.values[name], (name,)) for name in SECTIONS if name in recipe.values}
-    return dump_yaml(values | {"import_paths": recipe.import_paths} | ({"follows": follows} if follows else {}))
-
-
-def _as_builtin(key: Key, value: Any) -> Any:
-    if isinstance(value, Real) and not isinstance(value, bool):
-        return int(value) if isinstance(value, Integral) else float(value)
-    return str(value) if isinstance(value, str | Path) else value
-
-
-def _as_written(key: Key, value: Any) -> Any:
-    is_path = names_a_folder(key) or (isinstance(value, str) and str(key[-1]).endswith(("path", "file")))
-    if is_path and type(value) in (str, int) and os.path.exists(path := os.path.expanduser(str(value))):
-        value = os.path.abspath(path)
-    return escaped(value) if isinstance(value, str) else value
-
-
-def load_run(run: Path, overrides: Sequence[str]) -> Recipe:
-    """The recipe of a finished run, without what only served to start its training."""
-    if not os.path.isfile(run / "recipe.yaml"):
-        problem = "has no recipe.yaml" if os.path.isdir(run) else "is not a folder"
-        raise SafedistError(f"{run} {problem}. Give the folder of a run that `safedist launch RECIPE` made.")
-    recipe = load_recipe(run / "recipe.yaml", overrides)
-    recipe.values["scheduler"] = None
-    recipe.values["run"] |= {"output_dir": escaped(str(run)), "init_from": None, "trackers": []}
-    if "pretrained" in recipe.values["model"]:
-        recipe.values["model"]["pretrained"] = False
-    return recipe

@@ -18,10 +18,13 @@ from typing import Any, NamedTuple
 import pydantic
 
 from safedist._cli.recipe.tree import MISSING, TARGET, Key, dotted, is_node, is_plain, is_reference, nearest_key, walk
+from safedist._cli.recipe.trust import Distrust
 from safedist._runtime.activity import is_users
 from safedist._wording import suggestion
 from safedist.errors import SafedistError
 
+# The keys of an optimizer that choose its parameters, and are not its arguments.
+SELECTORS = ("params", "groups")
 _PLAIN_TYPES = (bool, int, float, str, Path, typing.Literal)
 _ANY_CLASS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
@@ -39,12 +42,33 @@ def require_node(value: Any, key: Key) -> None:
 
 
 class Nodes:
-    def __init__(self, typed: dict[str, str]) -> None:
-        self._typed = typed
+    """`typed` has the text of each override, for a parameter that wants `1.10` or `no` as text."""
+
+    def __init__(self, typed: dict[str, str], distrust: Distrust | None) -> None:
+        self._typed, self._distrust = typed, distrust
+
+    def locate(self, name: Any, key: Key) -> Callable[..., Any]:
+        return self._distrust.locate(name, key, _locate) if self._distrust else _locate(name, key)
+
+    def inherited(self, node: dict[str, Any], target: Any) -> dict[str, Any]:
+        """The node's keys that another target takes over, because it is a subclass."""
+        try:
+            parent, child = (self.locate(name, ()) for name in (node[TARGET], target))
+        except SafedistError:
+            # The old target may be gone, and the new one is checked in its own place.
+            return {}
+        if not (inspect.isclass(parent) and inspect.isclass(child) and issubclass(child, parent)):
+            return {}
+        taken = signature_of(child)
+        return {
+            name: value
+            for name, value in node.items()
+            if name != TARGET and (taken.takes_any_key or name in taken.parameters or name in SELECTORS)
+        }
 
     def check(self, node: dict[str, Any], key: Key, handed: Collection[str] = ()) -> None:
         """Refuses an unknown key or a wrong type without calling anything. safedist supplies the keys in `handed`."""
-        signature = signature_of(locate(node[TARGET], key))
+        signature = signature_of(self.locate(node[TARGET], key))
         choices = [name for name in signature.parameters if name not in handed]
         for name, value in node.items():
             if name in handed:
@@ -73,7 +97,7 @@ class Nodes:
     def call(
         self, node: dict[str, Any], key: Key, *handed: Any, offered: dict[str, Any] | None = None, **named: Any
     ) -> Any:
-        target, offered = locate(node[TARGET], key), offered or {}
+        target, offered = self.locate(node[TARGET], key), offered or {}
         parameters = signature_of(target).parameters
         named |= {name: value for name, value in offered.items() if name in parameters}
         for name, value in node.items():
@@ -107,7 +131,7 @@ def _explained(error: Exception, node: dict[str, Any], key: Key, target: Callabl
     return SafedistError(f"{dotted(key)}: {node[TARGET]} raised {type(error).__name__}: {error}{''.join(own[-1:])}")
 
 
-def locate(name: Any, node_key: Key) -> Callable[..., Any]:
+def _locate(name: Any, node_key: Key) -> Callable[..., Any]:
     key = dotted((*node_key, TARGET))
     if not isinstance(name, str) or not re.fullmatch(r"\w+([.:]\w+)+", name):
         raise SafedistError(f"{key} must name a module and its class or function, like torch.optim.SGD, not {name!r}.")

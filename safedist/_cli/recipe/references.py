@@ -1,147 +1,123 @@
-"""Resolving `${data.size}`, `${dataset:num_classes}` and `${steps:total}`, within the limits of a recipe."""
+"""Resolving `${data.size}`, `${dataset:num_classes}` and `${steps:total}` with omegaconf, up to a limit of size."""
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, reduce
+from contextvars import ContextVar
+from functools import reduce
 from operator import attrgetter, getitem
-from typing import Any, get_args, get_type_hints
+from typing import Any, NoReturn, get_args, get_type_hints
 
 import omegaconf
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
-from safedist._cli.recipe.parsing import MOST_BYTES, MOST_DEPTH, MOST_VALUES, parse_yaml
+from safedist._cli.recipe.parsing import MOST_BYTES, parse_yaml
 from safedist._cli.recipe.tree import Key, dotted, is_reference, map_leaves, walk
 from safedist._wording import suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
-MOST_REFERENCES_IN_A_VALUE = 64
-_NOT_YET_KNOWN = 1
-_LIMITS = {"references": 5_000, "values": MOST_VALUES, "characters": MOST_BYTES}
-# omegaconf 2.4 gave the function its old name back, and deprecated the other.
-_REGISTER = "register_new_resolver" if omegaconf.__version__.startswith("2.3") else "register_resolver"
-_registered: "References | None" = None
+# Each takes time, however short its text is.
+_SIZE_OF_A_REFERENCE, _SIZE_OF_A_VALUE = 200, 20
+# omegaconf has one set of resolvers for the whole process, and this tells them whose recipe they serve.
+_resolving: ContextVar["References"] = ContextVar("resolving")
 
 
-class _UnresolvedError(SafedistError):
-    """A reference leads nowhere, or not yet: the recipe's own modules may register a resolver."""
+class UnresolvedError(SafedistError):
+    """A reference leads nowhere, or not yet: it needs the data, or a resolver that the recipe's modules register."""
 
 
 class _Escape(BaseException):
-    """Carries an error, or a key to resolve first, out of a resolver. omegaconf would replace an Exception."""
+    """Carries an error out of a resolver. omegaconf would replace an Exception with one of its own."""
+
+
+def _no_data() -> NoReturn:
+    raise UnresolvedError("the data is not built yet.")
 
 
 def refuse_growth(values: dict[str, Any]) -> None:
-    """Refuses references that go beyond the limits, as far as that shows before any of the recipe's code has run."""
-    if any(is_reference(value) for _, value in walk(values)):
-        with suppress(_UnresolvedError):
-            References(values, data=None).resolve()
+    """Refuses references that go beyond the limit, as far as that shows before any of the recipe's code has run."""
+    References(values).resolve_where_possible()
 
 
 class References:
     """Gives any part of a recipe with its references resolved. `data` builds the data object on its first call.
 
-    omegaconf has no limits, and resolves a value anew at each use. So in its copy of the recipe, each value with a
-    reference is a stub that leads back here, where the value is resolved once, and is measured.
+    omegaconf has no limit of size. So in its copy of the recipe, each value with a reference is a stub that leads
+    back here, where the value is measured.
     """
 
-    def __init__(self, values: dict[str, Any], data: Callable[[], Any] | None) -> None:
+    def __init__(self, values: dict[str, Any], data: Callable[[], Any] = _no_data) -> None:
         self._values: Any = values
-        self._data = data
-        written = {key: value for key, value in walk(values) if is_reference(value)}
-        self._spent = dict.fromkeys(_LIMITS, 0)
-        for key, text in written.items():
-            self._spend("references", text.count("${"), key)
-            if text.count("${") > MOST_REFERENCES_IN_A_VALUE:
-                raise SafedistError(
-                    f"{dotted(key)} holds more than {MOST_REFERENCES_IN_A_VALUE} references, the limit of one value."
-                )
-        self._keys = list(written)
-        stubs = {key: f"${{safedist:{number}}}" for number, key in enumerate(self._keys)}
-        self._config = OmegaConf.create(map_leaves(stubs.get, values))
-        self._stubs = stubs
-        # Here a reference to a list or a mapping is still omegaconf's node, of which another may need only one key.
+        self.data = data
+        self._keys = [key for key, value in walk(values) if is_reference(value)]
+        self._stubs = {key: f"${{safedist:{number}}}" for number, key in enumerate(self._keys)}
+        self._config = OmegaConf.create(map_leaves(self._stubs.get, values))
         self._found: dict[Key, Any] = {}
-        self._whole: dict[Key, Any] = {}
+        self._resolved: dict[Key, Any] = {}
         self._from_data: list[Any] = []
+        self._size = 0
 
     def resolve(self, *key: str | int) -> Any:
         return map_leaves(self._leaf, reduce(getitem, key, self._values), key)
 
-    def _leaf(self, key: Key, written: Any) -> Any:
-        if key in self._stubs and key not in self._whole:
-            found = self._look_up(partial(self._found_at, key), key)
-            self._whole[key] = self._measured(found, key) if OmegaConf.is_config(found) else found
-        return self._whole.get(key, written)
+    def resolve_where_possible(self) -> dict[str, Any]:
+        """The whole recipe. A reference that cannot be resolved stays as it is written."""
 
-    def _found_at(self, key: Key) -> Any:
-        if key not in self._found:
-            raise _Escape(key)
-        return self._found[key]
+        def attempt(key: Key, written: Any) -> Any:
+            with suppress(UnresolvedError):
+                return self._leaf(key, written)
+            return written
+
+        return map_leaves(attempt, self._values)
+
+    def _leaf(self, key: Key, written: Any) -> Any:
+        if key in self._stubs and key not in self._resolved:
+            token = _resolving.set(self)
+            try:
+                self._resolved[key] = self._plain(self._follow(key), key)
+            except _Escape as escape:
+                raise escape.args[0] from None
+            except (OmegaConfBaseException, RecursionError) as error:
+                raise self._explained(error, key) from None
+            finally:
+                _resolving.reset(token)
+        return self._resolved.get(key, written)
+
+    def _plain(self, value: Any, key: Key) -> Any:
+        """The value without omegaconf's nodes. Its own `to_container` would copy repeated parts without a count."""
+        self._count(_SIZE_OF_A_VALUE, key)
+        if isinstance(value, DictConfig):
+            return {name: self._plain(value[name], key) for name in value}
+        return [self._plain(item, key) for item in value] if isinstance(value, ListConfig) else value
 
     def _stub(self, number: str) -> Any:
-        key = self._keys[int(number)]
-        found = self._found_at(key)
-        # oc.decode would follow those that the text spells out.
-        self._spend("references", 1 + (found.count("${") if is_reference(found) else 0), key)
-        return found
+        return self._follow(self._keys[int(number)])
 
-    def _look_up(self, attempt: Callable[[], Any], key: Key) -> Any:
-        """Tries again after each key that was needed first. Unlike recursion, this allows a long chain."""
-        waiting: list[Key] = []
-        while True:
-            self._register()
+    def _follow(self, key: Key) -> Any:
+        if key not in self._found:
+            holder, written = reduce(getitem, key[:-1], self._config), reduce(getitem, key, self._values)
+            self._count(_SIZE_OF_A_REFERENCE * written.count("${"), key)
             try:
-                if not waiting:
-                    return attempt()
-                self._found[waiting[-1]] = self._evaluate(waiting[-1])
-                waiting.pop()
-            except _Escape as escape:
-                (needed,) = escape.args
-                if isinstance(needed, Exception):
-                    raise needed from None
-                if needed in waiting:
-                    loop = " -> ".join(map(dotted, [*waiting[waiting.index(needed) :], needed]))
-                    raise SafedistError(f"{dotted(needed)} is in a loop: {loop}. Give one of them a value.") from None
-                waiting.append(needed)
+                # In its own place, where a relative reference starts from.
+                holder[key[-1]] = written
+                self._found[key] = holder[key[-1]]
             except (OmegaConfBaseException, RecursionError) as error:
-                raise self._explained(error, waiting[-1] if waiting else key) from None
+                raise self._explained(error, key) from None
+            finally:
+                holder[key[-1]] = self._stubs[key]
+        value = self._found[key]
+        text = "" if any(value is own for own in self._from_data) else str(value)
+        self._count(len(text) + _SIZE_OF_A_REFERENCE * (1 + text.count("${")), key)
+        return value
 
-    def _evaluate(self, key: Key) -> Any:
-        holder = reduce(getitem, key[:-1], self._config)
-        # In its own place, where a relative reference starts from.
-        try:
-            holder[key[-1]] = reduce(getitem, key, self._values)
-            value = holder[key[-1]]
-        finally:
-            holder[key[-1]] = self._stubs[key]
-        return value if OmegaConf.is_config(value) else self._measured(value, key)
-
-    def _measured(self, value: Any, key: Key, depth: int = 1) -> Any:
-        """The value without omegaconf's nodes. All that it holds counts towards the limits, except the data's own."""
-        if depth > MOST_DEPTH:
+    def _count(self, size: int, key: Key) -> None:
+        self._size += size
+        if self._size > MOST_BYTES:
             raise SafedistError(
-                f"{dotted(key)} holds itself, or is nested more than {MOST_DEPTH} deep, the limit of a recipe."
-            )
-        self._spend("values", 1, key)
-        if isinstance(value, str):
-            self._spend("characters", len(value), key)
-        if not (OmegaConf.is_config(value) or type(value) in (dict, list)) or any(value is x for x in self._from_data):
-            return value
-        items = {
-            name: self._measured(self._look_up(partial(getitem, value, name), key), key, depth + 1)
-            for name in (value if isinstance(value, Mapping) else range(len(value)))
-        }
-        return items if isinstance(value, Mapping) else list(items.values())
-
-    def _spend(self, what: str, amount: int, key: Key) -> None:
-        self._spent[what] += amount
-        if self._spent[what] > _LIMITS[what]:
-            raise SafedistError(
-                f"at {dotted(key)}, the recipe's references come to more than {_LIMITS[what]:,} {what}, the limit of "
+                f"at {dotted(key)}, the recipe's references come to more than {MOST_BYTES:,} characters, the limit of "
                 "a recipe. Look for values that each repeat the one before."
             )
 
@@ -149,37 +125,15 @@ class References:
         problem = str(error).partition("\n")[0].rstrip(".")
         if isinstance(error, GrammarParseError):
             return SafedistError(f"{dotted(key)}: {problem}. Write a literal ${{ as \\${{.")
-        if "RecursionError" in repr(error):
-            return SafedistError(f"{dotted(key)} refers to itself, or its reference is nested too deeply.")
-        hint = ""
-        if absent := re.search(r"key '(.*?)' not found", problem):
-            hint = suggestion(absent[1], [dotted(inner) for inner, _ in walk(self._values) if inner not in ((), key)])
-        return _UnresolvedError(f"{dotted(key)} is {reduce(getitem, key, self._values)}: {problem}. {hint}".rstrip())
-
-    def _register(self) -> None:
-        """omegaconf has one set of resolvers for the whole process."""
-        global _registered
-        if _registered is not self:
-            _registered = self
-            for name, resolver in (("safedist", self._stub), ("dataset", self._dataset), ("steps", self._steps)):
-                getattr(OmegaConf, _REGISTER)(name, self._resolver(resolver), replace=True)
-
-    def _resolver(self, function: Callable[[str], Any]) -> Callable[..., Any]:
-        def resolve(name="", *_):  # type: ignore[no-untyped-def]
-            try:
-                return function(str(name))
-            except Exception as error:
-                raise _Escape(error) from None
-            finally:
-                # Building the data may have resolved another recipe's references.
-                self._register()
-
-        return resolve
+        if isinstance(error, RecursionError) or isinstance(error.__context__, RecursionError):
+            return SafedistError(f"{dotted(key)} refers to itself, or its references are nested too deeply.")
+        written, hint = reduce(getitem, key, self._values), ""
+        if plain := re.fullmatch(r"\$\{([\w.]+)\}", written):
+            hint = suggestion(plain[1], [dotted(inner) for inner, _ in walk(self._values) if inner not in ((), key)])
+        return UnresolvedError(f"{dotted(key)} is {written}: {problem}. {hint}".rstrip())
 
     def _dataset(self, name: str) -> Any:
-        if self._data is None:
-            return _NOT_YET_KNOWN
-        data = self._data()
+        data = self.data()
         try:
             self._from_data.append(attrgetter(name)(data))
         except AttributeError:
@@ -190,8 +144,8 @@ class References:
         return self._from_data[-1]
 
     def _steps(self, name: str) -> int:
-        if self._data is None:
-            return _NOT_YET_KNOWN
+        if self.data is _no_data:
+            _no_data()
         if name not in ("total", "per_epoch"):
             raise SafedistError(f"${{steps:{name}}} is not known. {suggestion(name, ['total', 'per_epoch'])}")
         needed = ("accumulation_steps", "max_steps", "max_epochs") if name == "total" else ("accumulation_steps",)
@@ -201,7 +155,7 @@ class References:
             if config.max_steps is None:
                 raise SafedistError("${steps:total} is not known. Set run.max_steps or run.max_epochs.")
             return config.max_steps
-        loader = self._data().train_loader
+        loader = self.data().train_loader
         try:
             per_epoch = math.ceil(len(loader) / config.accumulation_steps)
         except TypeError:
@@ -211,6 +165,25 @@ class References:
             raise SafedistError(f"${{steps:{name}}} is not known, since train_loader has no length. {cure}.") from None
         total = per_epoch * config.max_epochs
         return min(total, config.max_steps or total)
+
+
+def _resolver(method: Callable[[References, str], Any]) -> Callable[..., Any]:
+    def resolve(name="", *_):  # type: ignore[no-untyped-def]
+        try:
+            return method(_resolving.get(), str(name))
+        except RecursionError:
+            raise
+        except Exception as error:
+            raise _Escape(error) from None
+
+    return resolve
+
+
+# omegaconf 2.4 gave the function its old name back, and deprecated the other.
+_register = getattr(OmegaConf, "register_new_resolver" if omegaconf.__version__ < "2.4" else "register_resolver")
+_register("safedist", _resolver(References._stub), replace=True)
+_register("dataset", _resolver(References._dataset), replace=True)
+_register("steps", _resolver(References._steps), replace=True)
 
 
 def run_config(settings: dict[str, Any]) -> TrainerConfig:

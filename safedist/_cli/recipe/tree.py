@@ -9,6 +9,8 @@ from safedist._wording import suggestion
 TARGET = "_target_"
 MISSING = "???"
 Key = tuple[str | int, ...]
+Inherited = Callable[[dict[str, Any], Any], dict[str, Any]]
+"""Gives those keys of a node that still hold for another `_target_`."""
 
 
 def dotted(key: Key) -> str:
@@ -49,13 +51,22 @@ def map_leaves(function: Callable[[Key, Any], Any], value: Any, key: Key = ()) -
     return function(key, value)
 
 
-def merged(base: Any, changes: Any) -> Any:
-    """Mappings merge key by key. A node with another `_target_` is replaced, since its keys were for the old one."""
+def merged(base: Any, changes: Any, inherited: Inherited) -> Any:
+    """Mappings merge key by key. A node with another `_target_` keeps only the keys that this one inherits."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
     if TARGET in changes and changes[TARGET] != base.get(TARGET):
-        return changes
-    return base | {name: merged(base.get(name), value) for name, value in changes.items()}
+        base = {TARGET: changes[TARGET]} | (inherited(base, changes[TARGET]) if is_node(base) else {})
+    return base | {name: merged(base.get(name), value, inherited) for name, value in changes.items()}
+
+
+def settings_in(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The values that merging replaces whole: all but mappings."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from settings_in(item, (*key, name))
+    else:
+        yield key, value
 
 
 def is_reference(value: Any) -> bool:
