@@ -29,12 +29,21 @@ def recomputing(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
 
 @contextmanager
 def _recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
+    with (
+        recomputer(modules) as recomputed,
+        forwards_replaced({module: partial(recomputed, module, module.forward) for module in modules}),
+    ):
+        yield
+
+
+@contextmanager
+def recomputer(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
+    """Yields `recomputed(module, forward, *args, **kwargs)` for these modules. Backward belongs inside."""
     calls: WeakSet[_Call] = WeakSet()
     for module in modules:
         _steps_taken[module] = _steps_taken.get(module, 0) + 1
     try:
-        with forwards_replaced({module: partial(_checkpointed, calls, module, module.forward) for module in modules}):
-            yield
+        yield partial(_checkpointed, calls)
     finally:
         # A module may keep a result of each step, whose graph would then keep the state of the step before, for ever.
         for call in calls:
