@@ -17,7 +17,7 @@ Backbone = str | nn.Module
 
 _ANY_PATCHES = {"dynamic_img_size": True, "dynamic_img_pad": True}
 # By the file of timm that defines them: what lets these models take pictures of any size.
-_FOR_ANY_SIZE: dict[str, dict[str, bool]] = {
+_FOR_ANY_SIZE: dict[str, dict[str, Any]] = {
     "vision_transformer": _ANY_PATCHES,
     "deit": _ANY_PATCHES,
     "eva": _ANY_PATCHES,
@@ -73,7 +73,7 @@ def load_weights(backbone: nn.Module, pretrained: bool | str, keys: str = "model
         ) from None
     own = backbone.state_dict()
     by_plain_key = {_plain(key): value for key, value in stored.items()}
-    weights = {key: stored.get(key, by_plain_key.get(_plain(key))) for key in own}
+    weights: dict[str, Any] = {key: stored.get(key, by_plain_key.get(_plain(key))) for key in own}
     fitting = {key: value for key, value in weights.items() if getattr(value, "shape", None) == own[key].shape}
     if unfit := [key for key, value in own.items() if key not in fitting and value.is_floating_point()]:
         found = list(weights[unfit[0]].shape) if hasattr(weights[unfit[0]], "shape") else "none"

@@ -38,7 +38,7 @@ def test_distances_are_the_papers(count, queries):
 def test_reranked_scores_come_beside_the_plain_ones():
     (features, identities), places = clusters(150), torch.arange(150)
     plain, both = (ReidScores(rerank=rerank)(features, identities, places, places < 30) for rerank in (False, True))
-    is_match = (identities[30:].numpy()[papers_distances(features, 30).argsort(axis=1)].T == identities[:30].numpy()).T
+    is_match = (identities[:30].numpy() == identities[30:].numpy()[papers_distances(features, 30).argsort(axis=1)].T).T
     precisions = is_match * is_match.cumsum(axis=1) / np.arange(1, 121)
     assert both["reranked/map"].item() == pytest.approx((precisions.sum(axis=1) / is_match.sum(axis=1)).mean())
     assert both["reranked/map"] != both["map"] == plain["map"]

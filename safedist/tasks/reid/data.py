@@ -66,7 +66,7 @@ class _TrainingShots(Shots):
 
     def _erase(self, image: Tensor) -> Tensor:
         """Paints a box grey, and gives its corners. The trainer sets it to the model's own mean colour."""
-        drawn = self._erasing.make_params([image]) if torch.rand(1) < self._erasing.p else {"v": None}
+        drawn: dict[str, Any] = self._erasing.make_params([image]) if torch.rand(1) < self._erasing.p else {"v": None}
         if drawn["v"] is None:
             return torch.zeros(4, dtype=torch.int64)
         left, top, right, bottom = drawn["j"], drawn["i"], drawn["j"] + drawn["w"], drawn["i"] + drawn["h"]
