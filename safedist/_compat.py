@@ -104,6 +104,15 @@ def forwards_replaced(forwards: dict[nn.Module, Any]) -> Iterator[None]:
                 table["forward"] = previous
 
 
+def set_pre_hook(module: nn.Module, key: int, hook: Callable[..., None] | None) -> None:
+    """The hook also gets the keywords. Under one key for all steps, it leaves the guards of a compiled graph true."""
+    if hook is None:
+        module._forward_pre_hooks.pop(key, None)
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
+    else:
+        module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key] = hook, True
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

@@ -45,6 +45,8 @@ class ForwardPass:
     route: Route | None = None
     is_whole: bool = False
     """Whether every rank has the whole batch here, and so needs no collective."""
+    hides_ranks: bool = False
+    """Whether the loss must take this rank for the only one, to find its rows in what `all_gather` returns."""
 
     mixes_samples: bool = False
     """Whether `all_gather` or `all_sum` was called, which one process notes too."""
