@@ -47,7 +47,7 @@ class TrainerConfig:
     checkpoint_every: int | None = None
     keep_checkpoints: int = 3
     monitor: str | None = None
-    monitor_mode: Literal["max", "min"] | None = "max"
+    monitor_mode: Literal["max", "min"] | None = None
     patience: int | None = None
     log_every: int = 20
     trackers: Sequence[str] | Mapping[str, Mapping[str, Any]] = ()
@@ -57,7 +57,7 @@ class TrainerConfig:
     timeout_seconds: float = 600
     compile: bool | Literal["auto"] = False
     split_check: Literal["cure", "error", "warn", "off"] = "cure"
-    resume_settings: Literal["saved", "new"] | None = "saved"
+    resume_settings: Literal["saved", "new"] | None = None
     ema_decay: float | None = None
     max_time: float | str | None = None
     micro_batch_size: int | Literal["auto"] | None = None

@@ -72,7 +72,7 @@ def test_the_settings_and_their_defaults():
         "accumulation_steps": 1,
         "scheduler_interval": "step",
         "keep_checkpoints": 3,
-        "monitor_mode": "max",
+        "monitor_mode": None,
         "log_every": 20,
         "trackers": (),
         "batch_norm": "sync",
@@ -87,7 +87,7 @@ def test_the_settings_and_their_defaults():
         "shard": "none",
         "shard_blocks": (),
         "split_check": "cure",
-        "resume_settings": "saved",
+        "resume_settings": None,
     }
 
 
