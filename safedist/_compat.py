@@ -225,10 +225,20 @@ def pose_as_sharded(tensor: Tensor, rows: Tensor) -> None:
     vars(tensor)["_local_tensor"] = rows
 
 
-def fsdp_parameters(block: Any) -> list[tuple[nn.Parameter, Tensor]]:
-    """In the order of FSDP2's messages: each sharded parameter, and its rows, padded and flat."""
-    (group,) = block._get_fsdp_state()._fsdp_param_groups
-    return [(own.sharded_param, own._sharded_param_data) for own in group.fsdp_params]
+def padded_shards(block: Any) -> list[Tensor]:
+    """This rank's part of each parameter, flat, and in the order of FSDP2's messages."""
+    return [own._sharded_param_data for own in block._get_fsdp_state()._fsdp_param_group.fsdp_params]
+
+
+def set_gathered_dtype(block: Any, dtype: torch.dtype) -> None:
+    """Changes the `param_dtype` of a block's policy, which FSDP2 reads only once. Its gathered parameters stay."""
+    block.reshard()
+    for own in block._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        gathered = own.unsharded_param
+        memory = torch.empty(len(own.all_gather_outputs[0]), dtype=dtype, device=own.device)
+        gathered.data = memory[: gathered.numel()].view(gathered.shape)
+        own.param_dtype, own.all_gather_outputs = None if dtype == own.orig_dtype else dtype, [memory]
+        memory.untyped_storage().resize_(0)
 
 
 def replace_conversion(module: nn.Module, convert: Callable[[Callable[[Tensor], Tensor]], Any]) -> None:
@@ -236,21 +246,14 @@ def replace_conversion(module: nn.Module, convert: Callable[[Callable[[Tensor], 
     vars(module)["_apply"] = lambda function, recurse=True: convert(function) or module
 
 
-def gather_for_backward(block: Any) -> None:
-    block._get_fsdp_state()._pre_backward(None)
-
-
-def reduce_what_is_left(root: Any) -> None:
-    root._get_fsdp_state()._root_post_backward_final_callback()
-
-
-@contextmanager
-def as_one_forward(root: Any) -> Iterator[None]:
-    """As inside the root's forward, where each block's gather overlaps the block before it."""
-    state = root._get_fsdp_state()
-    state._pre_forward(root, (), {})
-    yield
-    state._post_forward(root, (), None)
+def reset_fsdp(root: Any) -> None:
+    """After a pass that may have failed halfway, and has left no gradient."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+    else:
+        state = root._get_fsdp_state()
+        state._state_ctx.iter_forward_root = None
+        state._root_post_backward_final_callback()
 
 
 # Operators.

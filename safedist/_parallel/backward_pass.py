@@ -21,6 +21,7 @@ def backward(terms: Iterable[Tensor], *, retain_graph: bool = False) -> None:
         loss = _Visit.apply(loss, *own.tokens) if own.tokens else loss
     elif any(other.labels for other in open_passes):
         starts = dict(map(zero_gradient_for, _reached_only_by_others(loss)))
+    starts |= {anchor: torch.zeros_like(anchor) for outer in open_passes for anchor in outer.anchors}
     starts |= {} if loss is None else {loss: None}
     own.is_in_backward = True
     try:

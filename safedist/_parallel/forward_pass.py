@@ -56,6 +56,8 @@ class ForwardPass:
     """For each eager collective, the node that runs its backward: its own, that of a reentrant checkpoint, or None."""
     tokens: list[Tensor] = field(default_factory=list)
     """A backward pass that visits these runs every collective."""
+    anchors: list[Tensor] = field(default_factory=list)
+    """Backward also starts from these, with zeros, so that every rank goes through the same sharded blocks."""
     graphs: list[int] = field(default_factory=list)
     """The compiled graphs that have run."""
     likelihoods: list[tuple[Tensor, Likelihood]] = field(default_factory=list)
@@ -139,4 +141,4 @@ def new_pass(**changes: Any) -> Iterator[ForwardPass]:
     finally:
         open_passes.pop()
         # The nodes refer to the pass, so this would be a cycle that keeps the activations alive.
-        own.nodes, own.tokens, own.likelihoods, own._results = [], [], [], {}
+        own.nodes, own.tokens, own.anchors, own.likelihoods, own._results = [], [], [], [], {}

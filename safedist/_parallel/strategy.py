@@ -95,6 +95,9 @@ class Strategy:
         """Surrounds each call of the loss, and of `eval_step`."""
         return nullcontext()
 
+    def call(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
+        return loss_fn(batch)
+
     def in_graph(self, parameter: Tensor) -> Tensor:
         """The tensor that forward uses for it."""
         return parameter

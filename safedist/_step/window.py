@@ -92,7 +92,7 @@ class Window:
             with phase("computing the loss"), watcher or nullcontext():
                 try:
                     with self.strategy.forward(), autocast(self.device, self.precision):
-                        losses = self.loss_fn(part.batch)
+                        losses = self.strategy.call(self.loss_fn, part.batch)
                 except Exception as error:
                     note_size(error, part)
                     if own.is_off_route:

@@ -156,8 +156,8 @@ class Combination(Case):
         self.half = HALF.get(self.settings.get("precision"))
         self.settings["max_grad_norm"] = 0.3 * GAIN if self.clipped else None
         self.settings["max_time"] = "1h" if self.stop_by == "max_time" else None
-        # Some ranks skip the expert, and the head's weight is read by hooks.
-        self.settings["shard_blocks"] = "body", "expert", "head", "auxiliary"
+        # Some ranks skip the expert, so it stays whole. The head's weight is read by hooks.
+        self.settings["shard_blocks"] = "body", "head", "auxiliary"
         self.seen, self.scores, self.seconds_skipped = defaultdict(set), {}, 0
         self.teacher = Teacher().to(torch.float32 if self.half else torch.float64)
         self.held_out = {"day": rows(5, seed=1), "night": rows(2, seed=2)}
