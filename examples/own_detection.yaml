@@ -2,9 +2,6 @@
 extends: detection/small
 trainer:
   _target_: own_detection.QuietBackground
-  size: ${data.size}
-  class_names: ${dataset:class_names}
-  category_ids: ${dataset:category_ids}
   loss_weights: {background: 0.1, bbox_regression: 2}
 data:
   transform:

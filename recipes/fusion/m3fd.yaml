@@ -15,6 +15,6 @@ model:
   decoder_channels: 32
 optimizer:
   lr: 2e-4
-  groups: [{params: "backbone.*", lr: 1e-4}]
+  groups: [{params: "backbone.*", lr_factor: 0.5}]
 scheduler: {warmup_steps: 500}
 run: {max_steps: null, max_epochs: 36, eval_every: null, checkpoint_every: null, compile: auto}

@@ -33,7 +33,7 @@ optimizer:
   lr: 2e-3
   weight_decay: 0.05
   fused: true
-  groups: [{params: "backbone.*", lr: 5e-4}]
+  groups: [{params: "backbone.*", lr_factor: 0.25}]
 scheduler:
   _target_: safedist.tasks.schedules.warmup_then_decay
   total_steps: ${steps:total}

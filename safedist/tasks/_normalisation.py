@@ -26,7 +26,10 @@ def statistics_of(backbone: nn.Module) -> Statistics:
     return Statistics(tuple(settings.get("mean", IMAGENET_MEAN)), tuple(settings.get("std", IMAGENET_STD)))
 
 
-def set_statistics(model: Any, normalisation: Normalisation) -> None:
+def set_statistics(model: Any, normalisation: Normalisation | None) -> None:
+    if normalisation is None:
+        # A subclass may have no key to choose by, and its stored runs were trained on ImageNet's.
+        normalisation = "backbone" if type(model).__module__.startswith(f"{__package__}.") else "imagenet"
     model.input_statistics = statistics_of(model.backbone) if normalisation == "backbone" else _IMAGENET
     if model.input_statistics != _IMAGENET:
         # With this among the weights, those that were trained on other inputs cannot load unnoticed.

@@ -76,10 +76,9 @@ def test_the_example_trains_stops_resumes_predicts_and_exports(command_pools, tm
     assert command(command_pools[2], *launch, f"run.output_dir={run}", stop_after=1).status == 143
     assert "ap" in json.loads(succeed(one, *launch, f"run.output_dir={run}", "--resume", "auto"))
     assert [line["loss/background"] > 0 for line in log_of(run) if "loss" in line] == [True] * 3
-    trust = ["--trust"] * ("--trust" in succeed(one, "predict", "--help"))
-    succeed(one, "predict", run, data / "images/val/b1.png", "--out", tmp_path / "out", *trust)
+    succeed(one, "predict", run, data / "images/val/b1.png", "--out", tmp_path / "out", "--trust")
     assert (tmp_path / "out/b1-boxes.jpg").is_file()
-    succeed(one, "export", run, "--out", tmp_path / "model.pt2", *trust)
+    succeed(one, "export", run, "--out", tmp_path / "model.pt2", "--trust")
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -274,3 +273,30 @@ def test_a_large_photograph_is_decoded_small_and_keeps_its_boxes(tmp_path):
     rows, columns = (dataset[0]["images"][0] > 127).nonzero().T
     assert dataset[0]["targets"]["boxes"].tolist() == [[32, 24, 64, 72]]
     assert [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] == [32, 24, 64, 72]
+
+
+@pytest.mark.parametrize(("recipe", "factor"), [("detection/small", 0.5), ("fusion/small", 0.25), ("fusion/m3fd", 0.5)])
+def test_the_backbones_rate_follows_the_optimizers(tmp_path, recipe, factor):
+    groups = tiny(recipe, tmp_path, "optimizer.lr=1e-4").optimizers["default"].param_groups
+    assert [group["initial_lr"] for group in groups] == pytest.approx([1e-4, factor * 1e-4])
+
+
+def test_weights_that_were_trained_on_other_means_do_not_load_unnoticed():
+    earlier = MODELS["depth"](backbone="test_resnet", pretrained=False, normalisation="imagenet").state_dict()
+    with pytest.raises(RuntimeError, match="normalisation"):
+        MODELS["depth"](backbone="test_resnet", pretrained=False).load_state_dict(earlier)
+
+
+@pytest.mark.parametrize("detector", ["fcos", "retinanet", "faster_rcnn"])
+def test_a_detector_that_starts_from_classes_in_another_order_finds_the_same(tmp_path, detector):
+    source = tiny("detection/small", tmp_path / "a", f"model.detector={detector}", "run.max_steps=1")
+    source.fit()
+    names = f"trainer.class_names={json.dumps(source.class_names[::-1])}"
+    swapped = tiny(
+        "detection/small", tmp_path / "b", f"model.detector={detector}", names, f"run.init_from={tmp_path}/a/run"
+    )
+    images = torch.rand(1, 3, 64, 64)
+    ours, theirs = (trainer.model.eval().before_suppression(255 * images) for trainer in (swapped, source))
+    assert not torch.allclose(ours["scores"], theirs["scores"])
+    torch.testing.assert_close(ours["scores"].flip(2), theirs["scores"])
+    torch.testing.assert_close(ours["boxes"].flip(2) if detector == "faster_rcnn" else ours["boxes"], theirs["boxes"])

@@ -20,7 +20,7 @@ class DepthModel(nn.Module):
         pretrained: bool | str = True,
         channels: PositiveInt = 64,
         max_depth: float = 10.0,
-        normalisation: Normalisation = "imagenet",
+        normalisation: Normalisation | None = None,
         trial_size: TrialSize = TRIAL_SIZE,
     ) -> None:
         super().__init__()

@@ -68,7 +68,7 @@ class ReidModel(nn.Module):
         non_local: bool = False,
         pooling: Literal["average", "gem"] = "average",
         classifier: Literal["linear", "circle"] = "linear",
-        normalisation: Normalisation = "imagenet",
+        normalisation: Normalisation | None = None,
         trial_size: TrialSize = TRIAL_SIZE,
     ) -> None:
         super().__init__()

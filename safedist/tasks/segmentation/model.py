@@ -25,7 +25,7 @@ class SegmentationModel(nn.Module):
         backbone: Backbone = "resnet18.a1_in1k",
         pretrained: bool | str = True,
         channels: PositiveInt = 64,
-        normalisation: Normalisation = "imagenet",
+        normalisation: Normalisation | None = None,
         trial_size: TrialSize = TRIAL_SIZE,
     ) -> None:
         super().__init__()
