@@ -17,7 +17,7 @@ from torch import Tensor
 
 from safedist._checkpoint.values import STORED, Stored, mapped
 from safedist._compat import is_sharded, local
-from safedist._parallel.rows import bare
+from safedist._parallel.fsdp_tensor import bare
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.randomness import CPU

@@ -26,18 +26,23 @@ def family_of(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))]
 
 
-@contextmanager
-def holding(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """In here the optimizer has each parameter's stand-in, and lacks those that have none."""
+def parameter_lists(optimizer: Optimizer) -> list[list[Tensor]]:
+    """Those of its groups, each once."""
     lists = {id(group["params"]): group["params"] for own in family_of(optimizer) for group in own.param_groups}
-    before = [(held, list(held)) for held in lists.values()]
-    for held, parameters in before:
-        held[:] = [stand_ins[parameter] for parameter in parameters if parameter in stand_ins]
+    return list(lists.values())
+
+
+@contextmanager
+def holding(lists: list[list[Tensor]], stand_ins: list[list[Tensor]]) -> Iterator[None]:
+    """In here each of an optimizer's lists has other members."""
+    before = list(map(list, lists))
+    for held, members in zip(lists, stand_ins, strict=True):
+        held[:] = members
     try:
         yield
     finally:
-        for held, parameters in before:
-            held[:] = parameters
+        for held, members in zip(lists, before, strict=True):
+            held[:] = members
 
 
 def refuse_indivisible(optimizers: Mapping[str, Optimizer], shard: str, device: torch.device) -> None:
@@ -108,7 +113,9 @@ class _Trial:
                 gradients[number] = [(100.0 ** (number % 3 - 1) * (drift + own))[rows] for own in noise]
         stand_ins = {self._chosen[number]: miniature for number, miniature in miniatures.items()}
         optimizer = _copy_over(self._optimizer, stand_ins)
-        with shared_stream(self._device, "a trial"), holding(optimizer, {own: own for own in miniatures.values()}):
+        lists, ids = parameter_lists(optimizer), set(map(id, miniatures.values()))
+        kept = [[parameter for parameter in held if id(parameter) in ids] for held in lists]
+        with shared_stream(self._device, "a trial"), holding(lists, kept):
             getattr(optimizer, "train", lambda: None)()
             for step in range(_STEPS):
                 for number, miniature in miniatures.items():

@@ -1,9 +1,9 @@
-"""shard="model": FSDP2 divides the rows of the repeated blocks between the ranks.
+"""shard="model": FSDP2 divides the weights of the repeated blocks between the ranks.
 
-What lies outside the blocks would be gathered for the whole step anyway. So it stays whole, and has an owner.
+What lies outside the blocks would be gathered for the whole step anyway. So it stays whole, as under ZeRO-1.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,38 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
-from safedist._compat import (
-    Inventory,
-    as_one_forward,
-    gradient_hooks_held,
-    is_sharded,
-    local,
-    reduce_what_is_left,
-    storage_number,
-)
-from safedist._parallel.block import Block, serve
-from safedist._parallel.blocks import matching_modules, repeated_blocks
-from safedist._parallel.divisibility import family_of, holding
-from safedist._parallel.rows import blocks_by_storage, with_rows
-from safedist._parallel.sparse import sparse_weights
+from safedist._compat import Inventory, gradient_hooks_held, is_sharded, local, reset_fsdp, storage_number
+from safedist._parallel.divisibility import family_of
+from safedist._parallel.forward_pass import current_pass
+from safedist._parallel.fsdp_block import Block, Progress, serve
+from safedist._parallel.fsdp_plan import BlockPlan, plan_blocks
+from safedist._parallel.fsdp_tensor import with_shard
 from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradients, total_norm
-from safedist._parallel.transport import Transport
 from safedist._parallel.zero1 import Owned
 from safedist._runtime import world
-from safedist._runtime.communication import (
-    proceed_together,
-    require_agreement,
-    sum_in_place,
-    taking_requests,
-)
+from safedist._runtime.communication import barrier, require_agreement, sum_in_place, taking_requests
 from safedist._wording import counted, listing
 from safedist.errors import SafedistError
 
-_Plan = dict[str, tuple[nn.Module, dict[str, nn.Parameter]]]
-"""By name, each block and those of its parameters that can be sharded."""
+_BETWEEN_PASSES = "between passes"
 
 
 class Sharded(Owned):
@@ -50,33 +35,30 @@ class Sharded(Owned):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        if not all(hasattr(FSDPModule, name) for name in ("set_reduce_scatter_unused_params", "reset_iter_state")):
-            raise SafedistError(
-                f"shard='model' needs a newer torch than {torch.__version__}. Upgrade, or set shard='optimizer'."
-            )
         self._blocks: list[Block] = []
         self._models_blocks: list[Block] = []
         """Without those of the average."""
         self._root: Any = None
-        self._transport = Transport()
+        self._progress = Progress()
         self._originals: dict[Tensor, Any] = {}
         self._gathered: dict[Tensor, Tensor] = {}
+        self._checked: Inventory | None = None
         self._is_running = False
 
     # The start.
 
     def _move_to_device(self) -> None:
         """The blocks wait on the host until their first use, so the program may still copy or change them."""
-        self._move_all_but(self._model, self._plan(self._model))
+        self._move_all_but(self._model, plan_blocks(self._model, self._config))
 
-    def _move_all_but(self, model: nn.Module, plan: _Plan) -> None:
-        waiting = {parameter for _, own in plan.values() for parameter in own.values()}
+    def _move_all_but(self, model: nn.Module, plans: dict[str, BlockPlan]) -> None:
+        waiting = {parameter for plan in plans.values() for parameter in plan.parameters.values()}
         slots = [
-            (module, *pair)
+            (module, name, parameter)
             for module in model.modules()
-            for pair in module.named_parameters(recurse=False, remove_duplicate=False)
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter in waiting
         ]
-        slots = [slot for slot in slots if slot[2] in waiting]
         for module, name, _ in slots:
             setattr(module, name, None)
         try:
@@ -85,52 +67,32 @@ class Sharded(Owned):
             for module, name, parameter in slots:
                 setattr(module, name, parameter)
 
-    def _plan(self, model: nn.Module) -> _Plan:
-        patterns = self._config.shard_blocks
-        blocks = matching_modules(model, patterns, "shard_blocks") if patterns else repeated_blocks(model)
-        names = {block: name for name, block in reversed(blocks.items())}
-        homes: dict[Tensor, set[nn.Module | None]] = defaultdict(set)
-        pending: list[tuple[nn.Module, nn.Module | None]] = [(model, None)]
-        for module, home in pending:
-            home = module if home is None and module in names else home
-            for parameter in module.parameters(recurse=False):
-                homes[parameter].add(home)
-            pending += [(child, home) for child in module.children()]
-        plan, tables = {}, sparse_weights(model)
-        for block, name in reversed(names.items()):
-            own = {
-                path: p
-                for path, p in block.named_parameters()
-                if type(p) is nn.Parameter and p.is_floating_point() and p.ndim and p.numel()
-                if homes[p] == {block} and p not in tables and p.layout == torch.strided
-            }
-            # FSDP2 takes one dtype in a block.
-            sizes: Counter[torch.dtype] = Counter()
-            for parameter in own.values():
-                sizes[parameter.dtype] += parameter.nbytes
-            for dtype, _ in sizes.most_common(1):
-                plan[name] = block, {path: p for path, p in own.items() if p.dtype == dtype}
-        return plan
-
     def _blocks_of(self, model: nn.Module, mesh: DeviceMesh) -> list[Block]:
-        plan = self._plan(model)
-        shapes = {name: repr([list(p.shape) for p in own.values()]) for name, (_, own) in plan.items()}
+        plans = plan_blocks(model, self._config)
+        shapes = {name: repr([list(p.shape) for p in plan.parameters.values()]) for name, plan in plans.items()}
         require_agreement("the blocks to shard", shapes, "Every rank must build the same model.")
-        self._move_all_but(model, plan)
-        return [Block(name, block, own, mesh, self._transport) for name, (block, own) in plan.items()]
+        self._move_all_but(model, plans)
+        return [Block(name, plan, mesh, self._progress) for name, plan in plans.items()]
 
     def _shard(self, optimizers: Iterable[Optimizer], average: nn.Module | None) -> None:
         mesh = DeviceMesh.from_group(world.own_group("gradients", self._device), self._device.type)
         self._models_blocks = self._blocks_of(self._model, mesh)
         self._blocks = self._models_blocks + ([] if average is None else self._blocks_of(average, mesh))
-        # Under one root, the blocks share their streams and their buffers.
+        # Under one root, the blocks share their streams, and a block is gathered while the one before it runs.
         root = _Root(block.module for block in self._blocks)
         self._root = fully_shard(root, mesh=mesh, ignored_params={p for p in root.parameters() if not is_sharded(p)})
-        self._root()
-        for block in self._blocks:
-            block.find_gathered()
-            self._originals |= block.originals
-            self._gathered |= block.gathered
+        with ExitStack() as frozen:
+            # FSDP2 takes the gradients' dtype from the parameters that are trained at its first call.
+            for parameter in (own for block in self._blocks for own in block.parameters):
+                frozen.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_()
+            self._root(lambda: None)
+            for block in self._blocks:
+                block.find_gathered()
+                self._originals.update(zip(block.parameters, block.originals, strict=True))
+                self._gathered.update(zip(block.parameters, block.gathered, strict=True))
+        for parameter, gathered in self._gathered.items():
+            gathered.requires_grad_(parameter.requires_grad)
         successors = {original: parameter for parameter, original in self._originals.items()}
         for own in (own for optimizer in optimizers for own in family_of(optimizer)):
             for group in own.param_groups:
@@ -147,43 +109,81 @@ class Sharded(Owned):
             self._shard(optimizers.values(), average)
         self._is_running = True
         try:
-            with super().running(optimizers, average), taking_requests(serve):
+            with (
+                super().running(optimizers, average),
+                taking_requests(serve, lambda: current_pass().mode == "rehearsal"),
+            ):
                 yield
-                proceed_together()
+                barrier("the end of the model's use")
         finally:
-            self._is_running = False
+            self._is_running, self._progress.needs_reset = False, True
             self._reset()
-            self._transport.free()
+
+    def describe_state(self) -> str:
+        names = [block.name for block in self._models_blocks]
+        if not names:
+            return f"{super().describe_state()}. No repeated block was found to shard: name some in shard_blocks"
+        return f"{super().describe_state()}. It shards {counted(len(names), 'block')}: {listing(names, most=3)}"
 
     # A pass.
 
     @contextmanager
     def stepping(self, inventory: Inventory) -> Iterator[None]:
+        if inventory is not self._checked:
+            self._refuse_replaced(inventory)
+        progress, self._checked = self._progress, inventory
+        progress.order.start("before the first pass")
+        was_stepping, progress.is_stepping = progress.is_stepping, True
+        try:
+            with super().stepping(inventory):
+                yield
+                if progress.is_training:
+                    progress.order.end()
+        finally:
+            progress.is_stepping = was_stepping
+
+    def _refuse_replaced(self, inventory: Inventory) -> None:
         present = set(map(id, inventory.parameters))
-        for block in self._models_blocks:
-            if gone := [path for path, parameter in block.parameters.items() if id(parameter) not in present]:
+        for parameter in (own for block in self._models_blocks for own in block.parameters):
+            if id(parameter) not in present:
                 raise SafedistError(
-                    f"{block.name}.{gone[0]} was replaced after its block had been sharded.\nChange the model before "
+                    f"{parameter.origin.name} was replaced after its block had been sharded.\nChange the model before "
                     "the first fit, evaluate or check. Or leave the block out of shard_blocks, or set "
                     "shard='optimizer'."
                 )
-        with super().stepping(inventory):
-            yield
 
     @contextmanager
     def forward(self) -> Iterator[None]:
+        progress = self._progress
         self._reset()
+        if progress.is_training:
+            # A pass that was given up has ended at another place on each rank.
+            if progress.order.section != progress.update:
+                progress.order.end()
+            progress.order.start(progress.update)
+        # No update will tidy up after this pass, or say whether its backward has failed.
+        progress.needs_reset, progress.is_in_loss = not progress.is_training, True
         try:
-            with as_one_forward(self._root):
-                yield
+            yield
         except BaseException:
+            progress.needs_reset = True
             self._reset()
             raise
+        finally:
+            progress.is_in_loss = False
+
+    def call(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
+        # FSDP2 would search the batch and the losses for tensors, and move or watch them.
+        results = []
+        self._root(lambda: results.append(loss_fn(batch)))
+        return results.pop()
 
     def _reset(self) -> None:
-        self._root.reset_iter_state()
-        for block in self._blocks:
-            block.reset()
+        if self._progress.needs_reset:
+            self._progress.needs_reset = False
+            for block in self._blocks:
+                block.reset()
+            reset_fsdp(self._root)
 
     def in_graph(self, parameter: Tensor) -> Tensor:
         return self._gathered.get(parameter, parameter)
@@ -198,18 +198,18 @@ class Sharded(Owned):
             return [[*own, *seen.pop(parameter, ())] for parameter, own in zip(parameters, take_whole(), strict=True)]
 
         with super().watching_gradients(parameters, summarise) as take_whole, ExitStack() as stack:
-            for block in self._blocks:
-                stack.callback(setattr, block, "watcher", block.watcher)
-                block.watcher = lambda parameter, gradient: seen[parameter].append(summarise(gradient))
+            stack.callback(self._reset)
+            stack.callback(setattr, self._progress, "watcher", self._progress.watcher)
+            self._progress.watcher = lambda parameter, gradient: seen[parameter].append(summarise(gradient))
             yield take
 
     @contextmanager
     def gathering_in_float64(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for block in self._blocks:
-                stack.callback(setattr, block, "widens", False)
-                block.widens = True
+        self._progress.is_in_float64 = True
+        try:
             yield
+        finally:
+            self._progress.is_in_float64 = False
 
     def refuse_lost_writes(self, written: list[Tensor]) -> None:
         storages = set(map(storage_number, written))
@@ -224,10 +224,15 @@ class Sharded(Owned):
 
     def reducer(self, parameters: list[nn.Parameter], idle: frozenset[Tensor]) -> Reducer:
         whole = super().reducer([parameter for parameter in parameters if not is_sharded(parameter)], idle)
-        return _BlockReducer(whole, list(filter(is_sharded, parameters)), self._blocks, self._root, self._reset)
+        if not self._blocks:
+            return whole
+        return _BlockReducer(whole, parameters, self._blocks, self._root, self._progress, self._reset)
 
     def _has_one_owner(self, parameter: Tensor) -> bool:
         return not is_sharded(parameter) and super()._has_one_owner(parameter)
+
+    def _stand_in(self, parameter: Tensor) -> Tensor:
+        return self._originals.get(parameter, parameter)
 
     def keep_own_state(self, optimizer: Optimizer) -> None:
         super().keep_own_state(optimizer)
@@ -239,31 +244,23 @@ class Sharded(Owned):
 
     @contextmanager
     def own_share(self, optimizer: Optimizer) -> Iterator[None]:
-        """The optimizer works on the objects that it was built with, as plain tensors of this rank's rows."""
-        held = held_by(optimizer)
+        """The optimizer works on the objects that it was built with, as plain tensors of this rank's shards."""
         states = list({id(own.state): own.state for own in family_of(optimizer)}.values())
+        sharded = list(filter(is_sharded, held_by(optimizer)))
         with super().own_share(optimizer), ExitStack() as stack:
-            for parameter in filter(is_sharded, held):
+            for parameter in sharded:
                 stack.enter_context(_standing_in(self._originals[parameter], parameter, states))
-            with holding(optimizer, {parameter: self._originals.get(parameter, parameter) for parameter in held}):
-                yield
+            yield
 
-    def fingerprint(self, parameter: Tensor) -> Tensor:
+    def fingerprint(self, parameter: Any) -> Tensor:
         if not is_sharded(parameter):
             return super().fingerprint(parameter)
-        storage = storage_number(parameter)
-        return local(parameter).new_zeros((), dtype=torch.int64) + blocks_by_storage[storage].writes[storage]
-
-    def describe_state(self) -> str:
-        names = [block.name for block in self._models_blocks]
-        if not names:
-            return f"{super().describe_state()}. No repeated block was found to shard: name some in shard_blocks"
-        return f"{super().describe_state()}. It shards {counted(len(names), 'block')}: {listing(names, most=3)}"
+        return local(parameter).new_zeros((), dtype=torch.int64) + parameter.origin.checksum
 
 
 @contextmanager
 def _standing_in(original: Any, parameter: Tensor, states: list[Any]) -> Iterator[None]:
-    retired, rows, gradient = type(original), local(parameter), parameter.grad
+    retired, shard, gradient = type(original), local(parameter), parameter.grad
     original.__class__ = nn.Parameter
     original.requires_grad, original.grad = parameter.requires_grad, None if gradient is None else local(gradient)
     entries = [state.pop(parameter, {}) for state in states]
@@ -278,12 +275,12 @@ def _standing_in(original: Any, parameter: Tensor, states: list[Any]) -> Iterato
                 for key, value in updated.items():
                     if key in entry and local(entry[key]) is value:
                         updated[key] = entry[key]
-                    elif isinstance(value, Tensor) and value.shape == rows.shape:
-                        updated[key] = with_rows(parameter, value)
+                    elif isinstance(value, Tensor) and value.shape == shard.shape:
+                        updated[key] = with_shard(parameter, value)
                 state[parameter] = updated
-        if original.data_ptr() != rows.data_ptr():
+        if original.data_ptr() != shard.data_ptr():
             # It has written `weight.data = ...`.
-            original.data = rows.detach().copy_(original.detach())
+            original.data = shard.detach().copy_(original.detach())
         original.grad = None
         original.__class__ = retired
 
@@ -293,56 +290,87 @@ class _Root(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
 
-    def forward(self) -> None:
-        pass
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
 
 
 class _BlockReducer(Reducer):
     """FSDP2 sums the blocks' gradients during backward. Another reducer takes the parameters that are whole."""
 
     def __init__(
-        self, whole: Reducer, sharded: list[nn.Parameter], blocks: list[Block], root: Any, reset: Callable[[], None]
+        self,
+        whole: Reducer,
+        parameters: list[nn.Parameter],
+        blocks: list[Block],
+        root: Any,
+        progress: Progress,
+        reset: Callable[[], None],
     ) -> None:
-        super().__init__(whole.parameters + sharded)
-        self._whole, self._sharded, self._blocks, self._root, self._reset = whole, sharded, blocks, root, reset
-        self._has_named_skips = False
+        ids = set(map(id, parameters))
+        self._trained = {block: [n for n, own in enumerate(block.parameters) if id(own) in ids] for block in blocks}
+        self._sharded = [block.parameters[number] for block, numbers in self._trained.items() for number in numbers]
+        super().__init__(whole.parameters + self._sharded)
+        self._whole, self._root, self._progress, self._reset = whole, root, progress, reset
+        self._name = repr(list(self._trained.values()))
+        self._shards: set[int] = set()
 
     def begin(self) -> None:
         self._whole.begin()
         take_gradients(self._sharded)
-        for block in self._blocks:
+        self._progress.update = self._name
+        for block in self._trained:
             block.used.clear()
-            block.was_called = block.was_called_elsewhere = False
 
     def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
-        with gradient_hooks_held(self._sharded):
-            self._whole.backward(terms, is_last=False, retain_graph=retain_graph)
-            if any(block.has_gradients for block in self._blocks):
-                reduce_what_is_left(self._root)
+        terms, own, progress = list(terms), current_pass(), self._progress
+        if own.is_placeholder and progress.has_replays:
+            # Only the loss leads to a checkpoint, whose replay gathers blocks.
+            own.anchors += [term for term in terms if term.requires_grad]
+        for block, numbers in self._trained.items():
+            block.trained = numbers
+        try:
+            with gradient_hooks_held(self._sharded):
+                # The buckets share the blocks' communicator, and would get ready at another moment on each rank.
+                self._whole.backward(terms, retain_graph=retain_graph)
+                self._sum_what_is_left()
+        except BaseException:
+            progress.needs_reset = True
+            raise
+        finally:
+            for block in self._trained:
+                block.trained = None
+        progress.order.end()
+        progress.order.start(_BETWEEN_PASSES)
+
+    def _sum_what_is_left(self) -> None:
+        """FSDP2 overlooks the second replay of a block by reentrant checkpoints, until another backward ends."""
+        if left := [block for block in self._trained if block.unsummed]:
+            for block in left:
+                block.fill_gradients()
+            self._root(lambda: left[0].gathered[0].new_zeros((), requires_grad=True).clone()).backward()
 
     def start_sum(self) -> list[bool]:
         self._reset()
-        used = set().union(*(block.used for block in self._blocks))
-        return self._whole.start_sum() + [parameter not in used for parameter in self._sharded]
+        idle = [number not in block.used for block, numbers in self._trained.items() for number in numbers]
+        return self._whole.start_sum() + idle
 
     def wait(self) -> list[Tensor]:
         gradients = (parameter.grad for parameter in self._sharded)
-        return self._whole.wait() + [local(gradient) for gradient in gradients if gradient is not None]
+        shards = [local(gradient) for gradient in gradients if gradient is not None]
+        self._shards = set(map(id, shards))
+        return self._whole.wait() + shards
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
-        rows = {storage_number(own.grad) for own in self._sharded if own.grad is not None}
-        own, whole = (
-            total_norm([local(g) for g in gradients if (storage_number(g) in rows) == kind])
-            .to(self._sharded[0].device)
-            .square()
-            for kind in (True, False)
-        )
-        return (sum_in_place(own, "gradients") + whole).sqrt()
+        if not self._sharded:
+            return total_norm(gradients)
+        shards = [local(own) for own in gradients if is_sharded(own) or id(own) in self._shards]
+        whole = [own for own in gradients if not (is_sharded(own) or id(own) in self._shards)]
+        zero = local(self._sharded[0]).new_zeros((), dtype=torch.float64)
+        squares = sum_in_place(total_norm(shards).square() if shards else zero, "gradients")
+        return (squares + total_norm(whole).square() if whole else squares).sqrt()
 
     def hand_over(self, unused: list[bool]) -> None:
-        count = len(self._whole.parameters)
+        count, self._shards = len(self._whole.parameters), set()
         self._whole.hand_over(unused[:count])
         # Zeros are not None: weight decay would move a parameter that no rank used.
-        take_gradients(
-            parameter for parameter, is_unused in zip(self._sharded, unused[count:], strict=True) if is_unused
-        )
+        take_gradients(own for own, is_unused in zip(self._sharded, unused[count:], strict=True) if is_unused)

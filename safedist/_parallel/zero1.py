@@ -5,7 +5,9 @@ The optimizer stays the user's own object, with its hooks and its scheduler. It 
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,61 @@ from torch.optim import Optimizer
 
 from safedist._compat import copy_all, hooks_held, step_hooks
 from safedist._parallel.ddp import Replicated
-from safedist._parallel.divisibility import family_of, holding, refuse_indivisible
+from safedist._parallel.divisibility import family_of, holding, parameter_lists, refuse_indivisible
 from safedist._parallel.strategy import held_by
 from safedist._runtime import world
 from safedist._runtime.communication import broadcast_in_place, bytes_of
-from safedist._runtime.fingerprints import quick_checksum
 
-_BYTES_IN_A_MESSAGE = 2**22
+_BYTES_IN_A_MESSAGE = 2**24
+_traits_of = attrgetter("requires_grad", "dtype", "shape")
+
+
+def _bits_of(tensor: Tensor) -> Tensor:
+    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return values.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
+
+
+class _Message:
+    """Parameters of one owner and dtype, which travel together."""
+
+    def __init__(self, parameters: list[Tensor], owner: int) -> None:
+        self.parameters, self._owner = parameters, owner
+        self._sizes = [parameter.numel() for parameter in parameters]
+        width = 1 + parameters[0].is_complex()
+        self._ends = torch.tensor(list(accumulate(self._sizes))).mul(width).sub(1).to(parameters[0].device)
+        self._running_sums = torch.zeros_like(self._ends)
+
+    def _flat(self) -> Tensor:
+        flat = list(map(torch.ravel, self.parameters))
+        return (torch.cat(flat) if len(flat) > 1 else flat[0]).detach()
+
+    @torch.no_grad()
+    def note_values(self) -> None:
+        """The owner's values are about to cover any that a rank has changed by itself, and so hide the drift."""
+        bits = _bits_of(self._flat()).view(-1)
+        is_one = len(self.parameters) == 1
+        self._running_sums += bits.sum(dtype=bits.dtype) if is_one else bits.cumsum(0, dtype=bits.dtype)[self._ends]
+
+    def checksums(self) -> Tensor:
+        """For each parameter, of all values that have been noted."""
+        kind = _bits_of(self.parameters[0]).dtype
+        return self._running_sums.diff(prepend=self._running_sums.new_zeros(1)).to(kind).long()
+
+    @torch.no_grad()
+    def send(self) -> None:
+        flat = self._flat()
+        broadcast_in_place(bytes_of(flat), self._owner, "gradients")
+        if self._owner != world.rank() and flat.data_ptr() != self.parameters[0].data_ptr():
+            copy_all(self.parameters, list(map(Tensor.view_as, flat.split(self._sizes), self.parameters)))
+
+
+class _Division(NamedTuple):
+    """Of one optimizer's parameters."""
+
+    made_for: Any
+    own: list[list[Tensor]]
+    """What this rank keeps of each of its lists."""
+    messages: list[_Message]
 
 
 class Owned(Replicated):
@@ -29,14 +79,18 @@ class Owned(Replicated):
         super().__init__(*arguments)
         self._owners: dict[Tensor, int] = {}
         self._loads = [0] * world.size()
-        self._checksums: dict[Tensor, Tensor] = {}
+        self._divisions: dict[Optimizer, _Division] = {}
+        self._messages: dict[Tensor, tuple[_Message, int]] = {}
+        """For each parameter, its message and its place in that."""
+        self._has_begun = False
 
     def check(self, optimizers: Mapping[str, Optimizer]) -> None:
         refuse_indivisible(optimizers, self._config.shard, self._device)
 
     @contextmanager
     def running(self, optimizers: Mapping[str, Optimizer], average: nn.Module | None) -> Iterator[None]:
-        if not self._owners:
+        if not self._has_begun:
+            self._has_begun = True
             held = [parameter for optimizer in optimizers.values() for parameter in held_by(optimizer)]
             self._assign(parameter for parameter in held if parameter.requires_grad)
             for optimizer in optimizers.values():
@@ -80,35 +134,43 @@ class Owned(Replicated):
 
     @contextmanager
     def own_share(self, optimizer: Optimizer) -> Iterator[None]:
-        held = held_by(optimizer)
-        self._drop_others_state(optimizer)
-        shared = [parameter for parameter in held if parameter in self._owners]
-        for parameter in shared:
-            # The owner's values are about to cover any that a rank has changed by itself.
-            self._checksums[parameter] = quick_checksum(parameter).add_(self._checksums.get(parameter, 0))
-        with holding(optimizer, {p: p for p in held if self._owners.get(p, world.rank()) == world.rank()}):
+        lists = parameter_lists(optimizer)
+        division = self._division_of(optimizer, lists)
+        for message in division.messages:
+            message.note_values()
+        with holding(lists, division.own):
             yield
-        self._send(shared)
+        for message in division.messages:
+            message.send()
 
-    @torch.no_grad()
-    def _send(self, parameters: list[Tensor]) -> None:
-        messages: dict[Any, list[list[Tensor]]] = {}
+    def _division_of(self, optimizer: Optimizer, lists: list[list[Tensor]]) -> _Division:
+        """Finding that nothing has changed takes no loop over the parameters in Python."""
+        traits = [(list(map(id, held)), list(map(_traits_of, held))) for held in lists]
+        if optimizer not in self._divisions or self._divisions[optimizer].made_for != traits:
+            self._drop_others_state(optimizer)
+            rank = world.rank()
+            own = [[self._stand_in(p) for p in held if self._owners.get(p, rank) == rank] for held in lists]
+            messages = self._in_messages([p for p in held_by(optimizer) if p in self._owners and p.numel()])
+            self._messages |= {p: (message, n) for message in messages for n, p in enumerate(message.parameters)}
+            self._divisions[optimizer] = _Division(traits, own, messages)
+        return self._divisions[optimizer]
+
+    def _stand_in(self, parameter: Tensor) -> Tensor:
+        """What the optimizer updates in its place."""
+        return parameter
+
+    def _in_messages(self, parameters: list[Tensor]) -> list[_Message]:
+        by_kind: dict[Any, list[list[Tensor]]] = {}
         for parameter in sorted(parameters, key=lambda parameter: parameter.nbytes):
-            own = messages.setdefault((self._owners[parameter], parameter.dtype), [[]])
+            own = by_kind.setdefault((self._owners[parameter], parameter.dtype), [[]])
             if own[-1] and parameter.nbytes * (len(own[-1]) + 1) > _BYTES_IN_A_MESSAGE:
                 own.append([])
-            own[-1].append(parameter.detach())
-        for (owner, _), own in messages.items():
-            for tensors in own:
-                is_direct = len(tensors) == 1 and tensors[0].is_contiguous()
-                flat = tensors[0] if is_direct else torch.cat([tensor.reshape(-1) for tensor in tensors])
-                broadcast_in_place(bytes_of(flat), owner, "gradients")
-                if not is_direct and owner != world.rank():
-                    parts = flat.split([tensor.numel() for tensor in tensors])
-                    copy_all(tensors, [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)])
+            own[-1].append(parameter)
+        return [_Message(tensors, owner) for (owner, _), own in by_kind.items() for tensors in own]
 
     def fingerprint(self, parameter: Tensor) -> Tensor:
-        return super().fingerprint(parameter) + self._checksums.get(parameter, 0)
+        message, place = self._messages.get(parameter, (None, 0))
+        return super().fingerprint(parameter) + (message.checksums()[place] if message else 0)
 
     def describe_state(self) -> str:
         return f"about 1/{world.size()} of the optimizer's state"

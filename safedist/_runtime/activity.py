@@ -33,6 +33,8 @@ class Activity:
     rank: int = 0
     step: int = 0
     phase: str | None = None
+    advice: str = ""
+    """What to do about a rank that is stuck in this phase."""
     is_compiling: bool = False
     """All ranks compile at the same step, and one may take minutes longer than another."""
     latest_work: Any = None
@@ -43,13 +45,17 @@ class Activity:
     def describe(self) -> str:
         return f"at step {self.step}, {self.phase or 'outside the trainer'}"
 
+    def details(self, frame: FrameType | None = None) -> str:
+        """The user's own lines, and any advice."""
+        return f"{users_frames(frame)}\n{self.advice}".strip("\n")
+
 
 now = Activity()
 
 
 @contextmanager
-def phase(name: str | None) -> Iterator[None]:
-    outer, now.phase = now.phase, name
+def phase(name: str | None, advice: str = "") -> Iterator[None]:
+    outer, now.phase, now.advice = (now.phase, now.advice), name, advice
     try:
         yield
     except BaseException as error:
@@ -57,7 +63,7 @@ def phase(name: str | None) -> Iterator[None]:
         vars(error).setdefault("_safedist_activity", now.describe())
         raise
     finally:
-        now.phase = outer
+        now.phase, now.advice = outer
 
 
 def activity_of(error: BaseException) -> str | None:

@@ -5,13 +5,13 @@ import pickle
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from safedist._runtime import world
-from safedist._runtime.activity import Collective, now, users_frames
+from safedist._runtime.activity import Collective, now
 from safedist._runtime.failures import PeerLostError, is_lost_connection
 from safedist._runtime.randomness import CPU
 from safedist._runtime.world import Purpose
@@ -22,6 +22,9 @@ Value = TypeVar("Value")
 _HEADER_NUMBERS = 4
 _MOST_RANKS_TO_GATHER = 8
 _MOST_LINES = 6
+# torch has renamed these since 2.11, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def tag_of(label: str) -> int:
@@ -32,8 +35,14 @@ class AbandonedError(Exception):
     """Another rank has failed inside `giving_up_together`."""
 
 
-_is_cautious = _is_meeting = False
-_helper: Callable[[Sequence[int]], None] | None = None
+class _Server(NamedTuple):
+    serve: Callable[..., None]
+    may_be_asked: Callable[[], bool]
+
+
+_REQUEST = tag_of("a request")
+_is_cautious = False
+_server: _Server | None = None
 
 
 @contextmanager
@@ -54,39 +63,62 @@ def giving_up_together() -> Iterator[None]:
 
 
 @contextmanager
-def taking_requests(helper: Callable[[Sequence[int]], None]) -> Iterator[None]:
-    """In here a rank may ask for a collective that the others do not need. It costs a message before each one.
+def taking_requests(serve: Callable[..., None], may_be_asked: Callable[[], bool]) -> Iterator[None]:
+    """In here a rank that waits in `gather_numbers` joins in what another rank has asked for with `request`.
 
-    Where the ranks' requests differ, each calls `helper` with all of them, to join in the first. Zero stands for none.
+    Where `may_be_asked` holds, it first waits there before any other collective.
     """
-    global _helper
-    outer, _helper = _helper, helper
+    global _server
+    outer, _server = _server, _Server(serve, may_be_asked)
     try:
         yield
     finally:
-        _helper = outer
+        _server = outer
 
 
-def proceed_together(state: str = "going on", request: int = 0) -> None:
-    """Returns when every rank is about to enter the same collective."""
-    global _is_cautious, _is_meeting
-    while (_is_cautious or _helper) and not _is_meeting and world.size() > 1:
-        _is_meeting = True
-        try:
-            rows = gather_numbers("a sharded block" if _helper else "a trial", tag_of(state), request)
-        finally:
-            _is_meeting = False
-        states, requests = zip(*rows, strict=True)
-        if tag_of("failed") in states or (len(set(states)) > 1 and not any(requests)):
+def request(serve: Callable[..., None], *numbers: int) -> None:
+    """Returns once every other rank has made the same request, or is about to call `serve` with its numbers."""
+    _exchange_headers("a request", numbers, serve)
+
+
+def proceed_together(state: str = "going on") -> None:
+    """Returns when every rank is about to enter the same collective, where that is in doubt."""
+    global _is_cautious
+    if (_is_cautious or (_server and _server.may_be_asked())) and world.size() > 1:
+        states = {theirs for (theirs,) in _exchange_headers("a trial", [tag_of(state)], _server and _server.serve)}
+        if tag_of("failed") in states or len(states) > 1:
             _is_cautious = False
             raise AbandonedError
-        if _helper is None or len(set(requests)) == 1:
-            return
-        _helper(requests)
+
+
+def _exchange_headers(label: str, numbers: Sequence[int], serve: Callable[..., None] | None) -> list[list[int]]:
+    """Every exchange on the control group starts with this message of fixed size.
+
+    So ranks that are out of step get an error that names both places, not garbage or an abort inside gloo.
+    """
+    header = [tag_of(label), len(numbers), *map(int, numbers), *[0] * (_HEADER_NUMBERS - len(numbers))]
+    own = torch.tensor(header, device=CPU)
+    while True:
+        table = own.new_empty(world.size(), len(own))
+        finish(_launch(dist.all_gather, "control", CPU, list(table.unbind()), own))
+        rows = table.tolist()
+        asked = min((row for row in rows if row[0] == _REQUEST), default=None) if serve else None
+        if serve is None or asked is None or asked == header:
+            break
+        serve(*asked[2 : 2 + asked[1]])
+    if asked is None and any(row[0] != header[0] for row in rows):
+        raise_out_of_step(label)
+    return [row[2 : 2 + len(numbers)] for row in rows]
 
 
 def _start(operation: Callable[..., Any], purpose: Purpose, device: torch.device, *arguments: Any) -> Collective:
-    proceed_together()
+    # On the control group, the ranks have just exchanged headers.
+    if purpose != "control":
+        proceed_together()
+    return _launch(operation, purpose, device, *arguments)
+
+
+def _launch(operation: Callable[..., Any], purpose: Purpose, device: torch.device, *arguments: Any) -> Collective:
     group = world.own_group(purpose, device)
     name = f"safedist {group.group_name}"
     number = now.collectives_entered[name] = now.collectives_entered.get(name, 0) + 1
@@ -94,20 +126,14 @@ def _start(operation: Callable[..., Any], purpose: Purpose, device: torch.device
     return Collective(work, name, number, operation.__name__)
 
 
-@contextmanager
-def requested(request: int) -> Iterator[None]:
-    """Every rank enters with the same request, so the collectives in here need no message before them."""
-    global _is_meeting
-    proceed_together(request=request)
-    outer, _is_meeting = _is_meeting, True
-    try:
-        yield
-    finally:
-        _is_meeting = outer
+def gather_shards(result: torch.Tensor, own: torch.Tensor) -> None:
+    """The caller knows that every rank enters this now."""
+    finish(_launch(_all_gather, "gradients", own.device, result, own))
 
 
-def exchange_shares(operation: Callable[..., Any], result: torch.Tensor, own: torch.Tensor) -> None:
-    finish(_start(operation, "gradients", own.device, result, own))
+def sum_shards(result: torch.Tensor, own: torch.Tensor) -> None:
+    """Gives each rank its shard of the sum. The caller knows that every rank enters this now."""
+    finish(_launch(_reduce_scatter, "gradients", own.device, result, own))
 
 
 def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Collective:
@@ -123,7 +149,7 @@ def finish(collective: Collective) -> None:
         if not is_lost_connection(error):
             raise
         raise PeerLostError(
-            f"another rank ended while rank {now.rank} waited for it {now.describe()}.\n{users_frames()}\n"
+            f"another rank ended while rank {now.rank} waited for it {now.describe()}.\n{now.details()}\n"
             "It failed, was killed, or left early. Every rank must call fit, evaluate and check, not rank 0 alone."
         ) from None
     # On a GPU, wait() only orders the streams, so the watchdog must go on looking at the work.
@@ -157,22 +183,16 @@ def broadcast_in_place(tensor: torch.Tensor, source: int, purpose: Purpose) -> N
 
 
 def gather_numbers(label: str, *numbers: int) -> list[list[int]]:
-    """A few integers from each rank.
-
-    Every exchange on the control group starts with this message of fixed size, so ranks that are out of step get an
-    error that names both places, not garbage or an abort inside gloo.
-    """
+    """A few integers from each rank."""
     if world.size() == 1:
         return [list(numbers)]
-    header = [tag_of(label), *numbers, *[0] * (_HEADER_NUMBERS - len(numbers))]
-    rows = gather_stacked(torch.tensor(header, device=CPU), "control").tolist()
-    if any(row[0] != header[0] for row in rows):
-        raise_out_of_step(label)
-    return [row[1 : 1 + len(numbers)] for row in rows]
+    if _is_cautious:
+        proceed_together()
+    return _exchange_headers(label, numbers, _server and _server.serve)
 
 
 def raise_out_of_step(label: str) -> NoReturn:
-    places = gather_objects("a report", f"{label}, {now.describe()}\n{users_frames()}".rstrip())
+    places = gather_objects("a report", f"{label}, {now.describe()}\n{now.details()}".rstrip())
     raise SafedistError(
         f"the ranks have reached different collectives.\n{table_by_ranks(places)}\n"
         "Every rank must call evaluate, all_gather, all_sum and each batch-norm layer in the same order, with the same "

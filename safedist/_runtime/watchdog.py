@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from safedist._compat import all_groups, operations_entered
 from safedist._runtime import failures, notices
-from safedist._runtime.activity import now, users_frames
+from safedist._runtime.activity import now
 from safedist._runtime.deadlocks import DeadlockFinder
 from safedist._wording import name_ranks, table_by_ranks
 
@@ -132,7 +132,7 @@ class Watchdog:
 
     def _place(self) -> str:
         state = "waiting in a collective" if self._current_wait() or self._deadlocks.is_waiting else "busy"
-        return f"{now.describe()}, {state}\n{users_frames(self._frame())}".rstrip()
+        return f"{now.describe()}, {state}\n{now.details(self._frame())}".rstrip()
 
     def _answer_roll_call(self) -> None:
         call = self._store.add("roll-calls", 0)

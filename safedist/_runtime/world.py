@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from safedist._compat import default_store
 from safedist._runtime.activity import now
-from safedist._runtime.environment import adopt_slurm_environment
+from safedist._runtime.environment import adopt_slurm_environment, are_all_ranks_local, use_loopback
 from safedist._runtime.failures import report_uncaught_errors
 from safedist._runtime.lifetime import exit_with_parent
 from safedist._runtime.rendezvous import meet, refuse_shared_devices
@@ -102,6 +102,9 @@ def join(device: torch.device, timeout_seconds: float) -> None:
     """Joins the default group, unless the program already has, and starts watching for hangs."""
     if _is_pretending:
         return
+    if dist.is_initialized() and are_all_ranks_local():
+        # For the groups that are made below. `meet` does this for a default group of ours.
+        use_loopback()
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         now.rank = int(os.environ.get("RANK", 0))
         store, own_rank, ranks = meet(timeout_seconds)

@@ -1,19 +1,23 @@
 """`shard` changes what a rank holds, and never the result."""
 
 import copy
+from collections import Counter
 from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import timm.optim
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from safedist import TrainerConfig
+from safedist import Mean, TrainerConfig
 from safedist._parallel.blocks import repeated_blocks
+from safedist._runtime import world
 from tests.ranks import own_rank
 from tests.training.blocks import SHARDS, Block, Stacked
 from tests.training.cases import Case, CaseTrainer, assert_close, assert_same, error_of, fit, layers, rows
@@ -32,7 +36,7 @@ def test_it_equals_the_plain_loop(ranks, shard, feature):
 
 
 class Large(Case):
-    """Its blocks travel through shared memory: two in several pieces, and between them others of one size."""
+    """Its blocks differ in size, and their rows do not divide evenly."""
 
     steps, samples = 3, 15
 
@@ -125,10 +129,49 @@ class Routed(Case):
         return F.mse_loss(output, y)
 
 
-def test_a_rank_that_skips_a_block_is_named_and_the_result_is_right(ranks):
-    (warning,) = assert_same(ranks, Routed(shard="model"), time_limit=30)
-    skips = {2: "rank 0 skipped 2; rank 1 skipped 0", 3: "rank 0 skipped 1 and 2; rank 1 skipped 0 and 2"}
-    assert f"called different sharded blocks: {skips[ranks.world_size]}" in warning
+def test_ranks_that_call_different_blocks_are_refused(ranks):
+    message = error_of(ranks, Routed(shard="model"))
+    assert "the ranks call different sharded blocks" in message
+    assert "rank 0: is about to gather 0 " in message and ": is about to gather 1 " in message
+    assert "Give shard_blocks only blocks that every rank calls" in message
+    assert_same(ranks, Routed(shard="optimizer", steps=3))
+
+
+class Dropping(Case):
+    """All ranks leave out the same blocks, and other ones in each step."""
+
+    def model(self):
+        return nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def loss(self, model, batch, step):
+        hidden = batch[0]
+        for number, block in enumerate(model):
+            hidden = block(hidden).tanh() if (step % 7 + 1) >> number & 1 else hidden
+        return F.mse_loss(hidden, batch[1])
+
+
+def test_all_ranks_may_change_the_blocks_that_they_call(pools):
+    assert_same(pools[2], Dropping(shard="model", unused_parameters="ignore"))
+
+
+class PartlyReached(Case):
+    """Every rank calls the last block, but only the losses of some use its result."""
+
+    def model(self):
+        return nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def loss(self, model, batch, step):
+        hidden = model[1](model[0](batch[0]))
+        errors = (model[2](hidden) - batch[1]).square().sum(1)[batch[2] % 7 == 5]
+        return {"all": F.mse_loss(hidden, batch[1])} | ({"rare": Mean(errors.sum(), 1)} if len(errors) else {})
+
+    def plain_loss(self, model, batch, step):
+        terms = self.loss(model, batch, step)
+        return terms["all"] + (terms["rare"].total if "rare" in terms else 0)
+
+
+def test_a_block_may_get_a_gradient_on_some_ranks_only(ranks):
+    assert_same(ranks, PartlyReached(shard="model", steps=5))
 
 
 class Keeping(nn.Linear):
@@ -154,6 +197,9 @@ class Written(Case):
             return model[1].kept + model[2].kept
         if self.way == "a weight outside its block":
             return F.mse_loss(F.linear(hidden, model[1].weight) @ model[2].weight.detach().T + model[2].bias, batch[1])
+        if self.way == "a checkpoint around several blocks":
+            output = checkpoint(lambda own: model[2](model[1](own)[:, 0])[:, 0].sin(), hidden, use_reentrant=False)
+            return F.mse_loss(output, batch[1])
         twice = partial(checkpoint, model[1], use_reentrant=self.way == "a reentrant checkpoint")
         hidden = twice(twice(hidden)[:, 0]) if "checkpoint" in self.way else model[1](hidden)
         output = model[2](hidden[:, 0])[:, 0]
@@ -163,16 +209,31 @@ class Written(Case):
             return loss + 0 * torch.autograd.grad(mean, model[2].weight, retain_graph=True)[0].sum()
         if self.way == "a gradient penalty":
             return loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
-        is_penalised = self.way == "a weight penalty"
-        return loss + 0.1 * is_penalised * sum(weight.square().sum() for weight in model.parameters())
+        if self.way == "a weight penalty":
+            return loss + 0.1 * sum(weight.square().sum() for weight in model.parameters())
+        return loss
 
 
-WAYS = ["a loss that a block keeps", "a weight outside its block", "a gradient penalty", "a weight penalty"]
+WAYS = ["a loss that a block keeps", "a gradient penalty", "a checkpoint around several blocks"]
 
 
-@pytest.mark.parametrize("way", [*WAYS, "a weight's own gradient", "a checkpoint", "a reentrant checkpoint"])
+@pytest.mark.parametrize("way", [*WAYS, "a checkpoint", "a reentrant checkpoint"])
 def test_blocks_work_as_people_use_them(pools, way):
     assert assert_same(pools[2], Written(way=way, shard="model", unused_parameters="ignore", samples=15)) == []
+
+
+@pytest.mark.parametrize(
+    ("way", "name"),
+    [
+        ("a weight outside its block", "1.weight"),
+        ("a weight penalty", "0.weight"),
+        ("a weight's own gradient", "2.weight"),
+    ],
+)
+def test_a_loss_that_uses_a_sharded_weight_as_if_whole_is_refused(pools, way, name):
+    message = error_of(pools[2], Written(way=way, shard="model", unused_parameters="ignore"))
+    assert message.startswith(f"{name} is sharded")
+    assert "Leave the block out of shard_blocks, or set shard='optimizer'" in message
 
 
 class Preactivated(Case):
@@ -223,18 +284,44 @@ class Touched(Case):
             model[2].bias.clamp_(-0.2, 0.2).add_(self.teacher[2].bias)
 
 
-@pytest.mark.parametrize("shard", SHARDS)
-def test_the_program_sees_whole_weights_and_gradients(pools, shard):
-    assert_same(pools[3], Touched(shard=shard))
+def test_the_program_sees_whole_weights_and_gradients(pools):
+    assert_same(pools[3], Touched(shard="optimizer"))
+    assert error_of(pools[3], Touched(shard="model")).startswith("0.weight is sharded")
+
+
+class Copied(Case):
+    """Between steps it changes a weight as the refusal says to, through a reference from before the trainer."""
+
+    steps = 4
+
+    def optimizer(self, model):
+        self.kept = model[2].weight
+        return super().optimizer(model)
+
+    def before_step(self, model, step):
+        weight = self.kept.detach()
+        whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+        weight.copy_(whole / weight.norm())
+
+
+def saved_with_safetensors(case):
+    trainer = case.trainer()
+    trainer.fit()
+    save_file(trainer.model.state_dict(), f"{own_rank()}.safetensors")
+
+
+def test_a_sharded_weight_can_be_copied_and_overwritten_but_not_saved_as_it_is(pools):
+    assert_same(pools[3], Copied(shard="model"))
+    assert "weight is sharded" in error_of(pools[2], Even(shard="model"), saved_with_safetensors).replace(
+        "bias", "weight"
+    )
 
 
 def generated(case):
     """Rank 0 alone uses the model in a hook, and each sample is put through it as often as its number says."""
     trainer, seen = case.trainer(), []
     x = rows(5).tensors[0]
-    trainer.after_step(
-        lambda: trainer.rank or seen.append((trainer.model(x).detach(), trainer.model[0].weight.tolist()))
-    )
+    trainer.after_step(lambda: trainer.rank or seen.append(trainer.model(x).detach()))
     trainer.fit()
     return seen[-1:], trainer.collect(partial(repeated, trainer.model), DataLoader(rows(7), 5))
 
@@ -251,10 +338,8 @@ def repeated(model, batch):
 def test_ranks_may_call_the_model_different_numbers_of_times(pools):
     case = Case(shard="model", steps=2)
     (model := case.build_model()).load_state_dict(case.expected())
-    ((output, weight),), collected = pools[3].run(generated, case, time_limit=30)[0]
-    torch.testing.assert_close(
-        (output, weight), (model(rows(5).tensors[0]), model[0].weight.tolist()), rtol=0, atol=1e-9
-    )
+    (output,), collected = pools[3].run(generated, case, time_limit=30)[0]
+    torch.testing.assert_close(output, model(rows(5).tensors[0]), rtol=0, atol=1e-9)
     torch.testing.assert_close(collected, repeated(model, rows(7).tensors), rtol=0, atol=1e-9)
 
 
@@ -266,6 +351,8 @@ class Meddling(Case):
             return
         if self.way == "on one rank" and own_rank() == 1:
             model[2].weight.data.mul_(2)
+        elif self.way == "a copy on one rank" and own_rank() == 1:
+            model[2].weight.data = torch.ones(4, 6)
         elif self.way == "a cast":
             model.float()
         elif self.way == "a new weight":
@@ -276,7 +363,7 @@ class Meddling(Case):
     ("shard", "way", "words"),
     [
         ("optimizer", "on one rank", "drifted apart.\n  2.weight"),
-        ("model", "on one rank", "drifted apart.\n  2.weight"),
+        ("model", "a copy on one rank", "drifted apart.\n  2.weight"),
         ("model", "a cast", "0 is sharded, so it cannot be cast or moved"),
         ("model", "a new weight", "No optimizer holds 2.weight"),
     ],
@@ -306,7 +393,12 @@ class Poisoned(Stacked):
 
     def loss(self, model, batch, step):
         loss = super().plain_loss(model, batch, step)
-        return loss + (model.blocks[2].up.weight[-1, 0] * 0).sqrt() if step == 1 else loss
+        return loss + self.poison if step == 1 else loss
+
+    def model(self):
+        model = super().model()
+        model.blocks[2].up.register_forward_hook(lambda up, *_: setattr(self, "poison", (up.weight[-1, 0] * 0).sqrt()))
+        return model
 
     def plain_loss(self, model, batch, step):
         return None if step == 1 else super().plain_loss(model, batch, step)
@@ -318,6 +410,63 @@ class Poisoned(Stacked):
 @pytest.mark.parametrize("shard", SHARDS)
 def test_every_rank_skips_a_step_whose_fault_lies_in_one_ranks_rows(pools, shard):
     assert_same(pools[2], Poisoned(shard=shard))
+
+
+# Mixed precision.
+
+
+class Routing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.router = nn.Linear(4, 4), nn.Linear(4, 1)
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            gate = self.router(x.float()).sigmoid()
+        return gate * self.inner(x)
+
+
+def gathered_dtypes():
+    """Those that the layers see in the last step, and the model's answer afterwards, without autocast."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)), Routing())
+    seen, case = {}, Case(steps=2, shard="model", shard_blocks=["0", "1"], precision="bf16", split_check="error")
+    for name in ("0.0", "0.1", "1.router"):
+        model.get_submodule(name).register_forward_hook(
+            lambda own, *_, name=name: seen.update({name: own.weight.dtype})
+        )
+    case.build_model, case.loss = lambda: model, lambda _, batch, step: model(batch[0].float()).square().mean()
+    plain = copy.deepcopy(model)
+    case.trainer().fit()
+    in_training = dict(seen)
+    plain.load_state_dict(model.state_dict())
+    return in_training, [own(torch.ones(1, 4).cumsum(1)).detach() for own in (model, plain)]
+
+
+def test_only_weights_that_autocast_would_round_are_gathered_in_16_bits(pools):
+    dtypes, (output, expected) = pools[2].run(gathered_dtypes)[0]
+    assert dtypes == {"0.0": torch.float32, "0.1": torch.bfloat16, "1.router": torch.float32}
+    assert torch.equal(output, expected)
+
+
+def collectives_of_a_step(case):
+    """By the group that carries them."""
+    trainer, counts = case.trainer(), []
+    trainer.train_step = partial(counted_step, trainer.train_step, counts)
+    trainer.fit()
+    return counts[-1]
+
+
+def counted_step(train_step, counts, batches):
+    with mock.patch.object(world, "own_group", wraps=world.own_group) as own_group:
+        train_step(batches)
+    counts.append(Counter(call.args[0] for call in own_group.call_args_list))
+
+
+def test_no_message_between_the_hosts_comes_before_a_collective(pools):
+    counts = pools[2].run(collectives_of_a_step, Even(shard="model", steps=3))[0]
+    # Each of the four blocks is gathered twice and summed once, and then come the loss and the gradient's norm.
+    assert (counts["control"], counts["gradients"]) == (0, 4 * 3 + 1 + 1)
 
 
 # Optimizers.
@@ -464,7 +613,7 @@ class Single(Case):
         return super().build_model().float()
 
     def loss(self, model, batch, step):
-        output = model(batch[0].to(torch.get_default_dtype())) + model[2].bias
+        output = model(batch[0].to(torch.get_default_dtype()))
         if self.is_sound:
             return (output + 1e4).mean() - 1e4
         return output.square().mean() + 1 + 2e-3 * output.std(0).mean()
