@@ -244,7 +244,7 @@ class SafeTrainer:
 
     @property
     def rank(self) -> int:
-        """Inside a loss that spans pieces, each piece counts as a rank."""
+        """Inside a loss that spans micro-batches, each counts as a rank."""
         return current_pass().relay.place[0] if current_pass().relay and current_pass().relay.place else world.rank()
 
     @property

@@ -47,7 +47,7 @@ def gather_in_order(results: list[tuple[int, Any]]) -> Any:
     everyones = [result for own in gather_objects("the collected results", results) for result in own]
     if not everyones:
         raise SafedistError("collect was given a loader with no batches. Check that its dataset is not empty.")
-    # The sort is stable, so the ranks and their pieces stay in order.
+    # The sort is stable, so the ranks and their micro-batches stay in order.
     return _join([value for _, value in sorted(everyones, key=lambda result: result[0])], "the result")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safedist._data.cutting import cut_out, piece_rows
+from safedist._data.cutting import cut_out, micro_batch_rows
 from safedist._data.feed import Feed
 from safedist._data.parts import Part, note_size
 from safedist._evaluation.collecting import gather_in_order, in_order, on_cpu
@@ -77,7 +77,7 @@ class Evaluator:
         (feed,) = self.feeds_for(in_order(loader), "collect's loader", keep=False).values()
 
         def see(number: int, part: Part) -> None:
-            own = self._in_pieces(lambda batch: on_cpu(function(batch)), feed, part)
+            own = self._in_micro_batches(lambda batch: on_cpu(function(batch)), part)
             results.extend((number, result) for result in own)
 
         with self._evaluating(nullcontext()):
@@ -108,7 +108,7 @@ class Evaluator:
 
         def see(number: int, part: Part) -> None:
             with tally.watching_batch():
-                self._in_pieces(eval_step, feed, part)
+                self._in_micro_batches(eval_step, part)
             tally.note_batch(number, part)
 
         with tally.counting():
@@ -120,15 +120,15 @@ class Evaluator:
                 notices.warn(concern)
         return scores
 
-    def _in_pieces(self, function: Callable[[Any], Any], feed: Feed, part: Part) -> list[Any]:
+    def _in_micro_batches(self, function: Callable[[Any], Any], part: Part) -> list[Any]:
         state, results = self._state, []
-        rows = piece_rows(part.samples, state.micro_batch_size.samples)
-        for piece in (cut_out(part, own, feed.has_fields_only) for own in rows) if len(rows) > 1 else [part]:
+        rows = micro_batch_rows(part.samples, state.micro_batch_size.samples)
+        for micro_batch in (cut_out(part, own) for own in rows) if len(rows) > 1 else [part]:
             try:
                 with state.strategy.forward(), autocast(state.device, state.config.precision):
-                    results.append(function(piece.batch))
+                    results.append(function(micro_batch.batch))
             except Exception as error:
-                note_size(error, piece)
+                note_size(error, micro_batch)
                 raise
         return results
 

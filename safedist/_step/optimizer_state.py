@@ -12,7 +12,8 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from safedist._parallel.strategy import held_by
-from safedist._runtime.holdings import generators_among, set_state, state_of
+from safedist._runtime.randomness import set_state, state_of
+from safedist._runtime.reach import generators_among
 from safedist._step.optimizers import Optimizers
 from safedist.errors import SafedistError
 
