@@ -164,7 +164,7 @@ class LoaderState:
                 return {}, True
             roots = self._roots
         entries, generators = entries_of(roots), SavedState(generators_among(reachable(roots.values())))
-        inner = [own.value for own in entries.values() if own.owner and isinstance(own.value, Dataset)]
+        inner: list[Any] = [own.value for own in entries.values() if own.owner and isinstance(own.value, Dataset)]
         for dataset in (roots["dataset"], *inner):
             with streams_preserved(), suppress(Exception):
                 roots["collate_fn"]([dataset[n] for n in range(0, len(dataset), len(dataset) // _SAMPLES_TRIED + 1)])

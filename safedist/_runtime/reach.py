@@ -74,14 +74,14 @@ def holds_state(value: Any) -> bool:
 
 
 @cache
-def _holds_state(kind: type) -> bool:
+def _holds_state(kind: Any) -> bool:
     if issubclass(kind, DataLoader | Dataset | Sampler):
         return False
-    return is_own_class(kind) or issubclass(kind, nn.Module | Optimizer) or hasattr(kind, "compute_loss")
+    return _is_own_class(kind) or issubclass(kind, nn.Module | Optimizer) or hasattr(kind, "compute_loss")
 
 
 @cache
-def is_own_class(kind: type) -> bool:
+def _is_own_class(kind: type) -> bool:
     # A script that has been run by its path has no module left to ask.
     filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ in ("__main__", "types", "argparse") or bool(filename and is_own_code(filename))
