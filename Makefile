@@ -22,9 +22,9 @@ test-combinations:
 # Two ranks over NCCL, also on one GPU. Where that does not work, tests.gpus says so and chooses gloo.
 test-gpu: .venv/.installed-dev
 	@set -e; backend=$$($(BIN)/python -m tests.gpus); echo "two ranks over $$backend"; \
-	SAFEDIST_GPU_BACKEND=$$backend $(BIN)/pytest -m cuda tests/devices $(ARGS); \
-	$(BIN)/python benchmarks/step.py --device cuda --backend $$backend --model resnet18 --rounds 2 \
-		--only 'DDP with SyncBatchNorm' safedist 'safedist, sync'
+	SAFEDIST_GPU_BACKEND=$$backend $(BIN)/pytest -m cuda $(ARGS); \
+	$(BIN)/python benchmarks/gpu_step.py --rows 0 --only safedist 'safedist, compiled' 'safedist, global' \
+		'safedist, global, compiled'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

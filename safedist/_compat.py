@@ -26,6 +26,7 @@ add_all = torch._foreach_add_
 differences_of_all = torch._foreach_sub
 zero_all = torch._foreach_zero_
 norms_of_all = torch._foreach_norm
+flag_non_finite = torch._amp_foreach_non_finite_check_and_unscale_
 batch_norm_moments = torch.batch_norm_update_stats
 batch_norm_backward = torch.ops.aten.native_batch_norm_backward
 _functional = torch.ops._c10d_functional
@@ -57,21 +58,21 @@ class Inventory:
                 if isinstance(module, BatchNorm):
                     self.batch_norms.append(module)
         self.buffer_values = list({id(value): value for _, _, value in self.buffers}.values())
-        self._models, self._modules = models, modules
-        self._members = self._present_members()
+        statistics = {id(value) for module in self.batch_norms for value in module._buffers.values()}
+        self.other_buffers = [value for value in self.buffer_values if id(value) not in statistics]
+        """Those that are not batch norm's."""
+        tables = list(chain.from_iterable(map(_tables_of, modules)))
+        # A dict's view follows its changes. TorchScript's tables are no dicts, so their changes cannot be seen.
+        self._models = models if all(isinstance(table, dict) for table in tables) else None
+        tables = tables if self._models else []
+        self._empty, self._views = [own for own in tables if not own], [own.values() for own in tables if own]
+        self._members = list(chain.from_iterable(self._views))
 
     def is_current(self, models: list[nn.Module]) -> bool:
         """It takes no loop in Python."""
-        members = self._present_members()
-        return (
-            tuple(models) == self._models
-            and len(members) == len(self._members)
-            and all(map(is_, members, self._members))
-        )
-
-    def _present_members(self) -> list[Any]:
-        tables = filter(None, chain.from_iterable(map(_tables_of, self._modules)))
-        return list(chain.from_iterable(map(methodcaller("values"), tables)))
+        members = list(chain.from_iterable(self._views))
+        is_alike = tuple(models) == self._models and len(members) == len(self._members) and not any(self._empty)
+        return is_alike and all(map(is_, members, self._members))
 
 
 def check_batch_norm_input(module: BatchNorm, x: Tensor) -> None:

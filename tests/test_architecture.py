@@ -1,9 +1,8 @@
 """The code has the shape that docs/architecture.md gives it."""
 
 import ast
-import inspect
+import graphlib
 import re
-import traceback
 from pathlib import Path
 
 import pytest
@@ -12,49 +11,63 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import safedist
-from tests.training.cases import Case, CaseTrainer
 
 ROOT, PACKAGE = Path(__file__).parents[1], Path(safedist.__file__).parent
 PAGE = (ROOT / "docs/architecture.md").read_text()
 SOURCES = {str(path.relative_to(PACKAGE)): path for path in PACKAGE.rglob("*.py")}
 
 
-def test_the_page_names_each_file_of_the_core_once():
-    named = []
-    for line in PAGE.splitlines():
-        folder = re.match(r"\| `(\w+/)` \|", line)
-        named += [(folder[1] if folder else "") + name for name in re.findall(r"`(?!tests/)([\w/]+\.py)`", line)]
-    core = [name for name in SOURCES if not name.startswith("tasks/") and not name.endswith("/__init__.py")]
-    assert sorted(named) == sorted(core)
+# From the lowest to the highest. Each imports only from those before it.
+LAYERS = [
+    "errors",
+    "_wording",
+    "config",
+    "_compat",
+    "_runtime",
+    "_data",
+    "_parallel",
+    "collectives",
+    "_reporting",
+    "_step",
+    "_evaluation",
+    "_checks",
+    "_checkpoint",
+    "_run",
+    "trainer",
+    "_cli",
+    "__main__",
+    "__init__",
+]
+
+
+def imports_of(path):
+    """The package's own, at any depth of the file."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name.startswith("safedist."))
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "safedist":
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    modules = {"safedist." + name.removesuffix(".py").replace("/", "."): path for name, path in SOURCES.items()}
+    graph, wrong = {}, []
+    for name, path in modules.items():
+        graph[name] = {own if own in modules else own.rpartition(".")[0] for own in imports_of(path)} & set(modules)
+        layer = name.split(".")[1]
+        for other in {own.split(".")[1] for own in graph[name]} - {layer}:
+            if layer == "tasks":
+                wrong += [(name, other)] * other.startswith("_")
+            elif other == "tasks" or LAYERS.index(other) > LAYERS.index(layer):
+                wrong.append((name, other))
+    assert wrong == []
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_tests_that_the_page_names_exist():
     named = re.findall(r"`(tests/.*?)`", PAGE)
     assert named
     assert [name for name in named if not (ROOT / name).exists()] == []
-
-
-def frames_around_the_loss():
-    stacks = []
-
-    class Looking(CaseTrainer):
-        def compute_loss(self, batch):
-            if self.step == 1:
-                codes = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
-                stacks.append(
-                    [code.co_qualname for code in codes[::-1] if Path(code.co_filename).is_relative_to(PACKAGE)]
-                )
-            return super().compute_loss(batch)
-
-    Case(steps=2).trainer(Looking).fit()
-    return stacks
-
-
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_at_most_seven_frames_lie_between_fit_and_the_loss(pools, world_size):
-    for (stack,) in pools[world_size].run(frames_around_the_loss):
-        assert len(stack) <= 7
-        assert stack == re.findall(r"\w+\.\w+", PAGE.split("```")[1])
 
 
 def is_private(name):

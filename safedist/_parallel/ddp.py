@@ -43,8 +43,7 @@ class Replicated(Strategy):
     @contextmanager
     def stepping(self, inventory: Inventory) -> Iterator[None]:
         batch_norm = self._batch_norm.installed(inventory) if self._config.batch_norm == "sync" else nullcontext()
-        # On one thread, backward takes its nodes in the reverse of their making, and so its collectives too.
-        with batch_norm, torch.autograd.set_multithreading_enabled(False):
+        with batch_norm, super().stepping(inventory):
             yield
 
     def reducer(self, parameters: list[nn.Parameter], idle: frozenset[Tensor]) -> Reducer:

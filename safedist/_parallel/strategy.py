@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safedist._compat import Inventory, gradient_hooks_held, norms_of_all
+from safedist._compat import Inventory, flag_non_finite, gradient_hooks_held, norms_of_all
 from safedist._parallel.backward_pass import backward
 from safedist._runtime.fingerprints import tensor_fingerprint
 from safedist.config import TrainerConfig
@@ -32,9 +32,11 @@ class Reducer:
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
+        self._gradients: list[Any] = []
 
     def begin(self) -> None:
-        take_gradients(self.parameters)
+        self._gradients = []
+        clear_gradients(self.parameters)
 
     def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
         """Adds this rank's gradients. The last backward of an update may start their sum."""
@@ -44,15 +46,29 @@ class Reducer:
 
     def start_sum(self) -> list[bool]:
         """Returns which parameters were idle on this rank."""
-        return [parameter.grad is None for parameter in self.parameters]
+        self._gradients = list(map(attrgetter("grad"), self.parameters))
+        return [gradient is None for gradient in self._gradients]
 
     def wait(self) -> list[Tensor]:
         """Tensors that hold all the summed gradients, and may be changed in place."""
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        gradients, self._gradients = self._gradients, []
+        return [gradient for gradient in gradients if gradient is not None]
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
         """Of the whole summed gradient, of which these are this rank's tensors."""
         return total_norm(gradients)
+
+    def finiteness(self, gradients: list[Tensor]) -> Tensor:
+        """As `norm`, where it only matters whether that is finite. For many tensors it takes a fifth of the time."""
+        is_plain = type(self) is Reducer and set(map(attrgetter("dtype", "is_sparse"), gradients)) == {
+            (torch.float32, False)
+        }
+        if not is_plain or not gradients[0].is_cuda:
+            return self.norm(gradients)
+        found = gradients[0].new_zeros(())
+        flag_non_finite(gradients, found, found + 1)
+        # Zero, or infinity.
+        return found.div_(1 - found)
 
     def hand_over(self, unused: list[bool]) -> None:
         """Gives each parameter a gradient that its user may keep or change, or None if no rank used it."""
@@ -89,7 +105,8 @@ class Strategy:
 
     def stepping(self, inventory: Inventory) -> AbstractContextManager[object]:
         """Surrounds each `train_step`."""
-        return nullcontext()
+        # On one thread, backward takes its nodes in the reverse of their making, and so its collectives too.
+        return torch.autograd.set_multithreading_enabled(False)
 
     def forward(self) -> AbstractContextManager[None]:
         """Surrounds each call of the loss, and of `eval_step`."""
@@ -168,9 +185,13 @@ def _joined(norms: Sequence[Tensor]) -> Tensor:
 def take_gradients(parameters: Iterable[Tensor]) -> list[Tensor | None]:
     parameters = list(parameters)
     gradients = [parameter.grad for parameter in parameters]
+    clear_gradients(parameters)
+    return gradients
+
+
+def clear_gradients(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         parameter.grad = None
-    return gradients
 
 
 def put_gradients(parameters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:

@@ -5,7 +5,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from safedist._compat import copy_all
+from safedist._compat import Inventory, copy_all
 from safedist._runtime.holdings import is_writable
 
 _layout_of = attrgetter("dtype", "shape")
@@ -14,10 +14,11 @@ _layout_of = attrgetter("dtype", "shape")
 class BufferCopy:
     """It is kept from step to step, and costs a few launches for each dtype, however many buffers there are."""
 
-    def __init__(self, buffers: list[Tensor]) -> None:
-        self._buffers, self._layouts = buffers, list(map(_layout_of, buffers))
+    def __init__(self, inventory: Inventory) -> None:
+        # Any buffer may be resized in place, but for batch norm's statistics.
+        self._inventory, self._layouts = inventory, list(map(_layout_of, inventory.other_buffers))
         by_kind: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-        for buffer in filter(is_writable, buffers):
+        for buffer in filter(is_writable, inventory.buffer_values):
             by_kind.setdefault((buffer.dtype, buffer.device), []).append(buffer)
         self._groups = [(own, _Flat(own), _Flat(own)) for own in by_kind.values()]
 
@@ -28,8 +29,8 @@ class BufferCopy:
             for own in buffers
         )
 
-    def fits(self, buffers: list[Tensor]) -> bool:
-        return buffers is self._buffers and list(map(_layout_of, buffers)) == self._layouts
+    def fits(self, inventory: Inventory) -> bool:
+        return inventory is self._inventory and list(map(_layout_of, inventory.other_buffers)) == self._layouts
 
     @torch.no_grad()
     def take(self) -> None:
@@ -38,7 +39,7 @@ class BufferCopy:
 
     @torch.no_grad()
     def restore(self) -> None:
-        for buffer, (dtype, shape) in zip(self._buffers, self._layouts, strict=True):
+        for buffer, (dtype, shape) in zip(self._inventory.other_buffers, self._layouts, strict=True):
             if _layout_of(buffer) != (dtype, shape):
                 buffer.data = buffer.new_empty(shape, dtype=dtype)
         for buffers, before, _ in self._groups:

@@ -27,7 +27,11 @@ class Gradients:
         self.reducer, self._window = reducer, window
         self._summed: list[Tensor] = []
         self._factor: Tensor | float = 1.0
-        self._is_on_its_way = False
+        self._is_on_its_way, config = False, window.program.config
+        is_logged = (window.step + 1) % config.log_every == 0 or window.step + 1 == config.max_steps
+        self.has_norm = (
+            is_logged or window.parts[-1].is_last or config.max_grad_norm is not None or window.device.type != "cuda"
+        )
         reducer.begin()
 
     def can_take(self, groups: list[str]) -> bool:
@@ -48,7 +52,8 @@ class Gradients:
     def wait(self, correction: Callable[[], Tensor | float]) -> Tensor:
         """Returns the norm of the true gradient: the sum times `correction`."""
         self._summed, self._factor, self._is_on_its_way = self._sums(), correction(), False
-        self._norm = times(self.reducer.norm(self._summed), self._factor)
+        measure = self.reducer.norm if self.has_norm else self.reducer.finiteness
+        self._norm = times(measure(self._summed), self._factor)
         return self._norm
 
     def _sums(self) -> list[Tensor]:

@@ -35,6 +35,7 @@ class Outcomes:
         """It holds no batch, since it may outlive the step."""
         window, is_provisional = summation.window, summation.weighting.is_provisional
         optimizers, scaler, is_fp16 = window.program.optimizers, window.scaler, window.precision == "fp16"
+        has_norm = summation.gradients.has_norm
         note = partial(self._journal.note_update, window.step, optimizers.label(window.optimizer))
 
         def record(results: Results, has_overflowed: bool, is_logged: bool) -> None:
@@ -51,6 +52,10 @@ class Outcomes:
                 scaler.expected_count = sum(results.counts.values()) or scaler.expected_count
             scaler.skipped_in_a_row = 0 if results.is_finite else scaler.skipped_in_a_row + 1
             if is_logged:
-                note(results.losses, results.gradient_norm if results.is_finite else None, not results.is_finite)
+                note(
+                    results.losses,
+                    results.gradient_norm if results.is_finite and has_norm else None,
+                    not results.is_finite,
+                )
 
         return record

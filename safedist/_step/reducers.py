@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from safedist._parallel.strategy import Reducer, take_gradients
+from safedist._parallel.strategy import Reducer, clear_gradients
+from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import require_agreement
 from safedist._step.optimizers import refuse_foreign_tensors
 from safedist._step.window import Window
 
-_traits_of = attrgetter("requires_grad", "dtype", "shape")
+_is_trained, _layout_of = attrgetter("requires_grad"), attrgetter("dtype", "shape")
 
 
 class _Built(NamedTuple):
@@ -30,7 +31,9 @@ class Reducers:
         """Finding that nothing has changed takes no loop in Python."""
         held = window.program.optimizers.tensors(window.optimizer)
         sources = [*held, *window.inventory.parameters, window.plan.idle or None]
-        traits = list(map(_traits_of, held)), list(map(Tensor.stride, held))
+        # Only buckets depend on a parameter's layout.
+        layouts = [*map(_layout_of, held), *map(Tensor.stride, held)] if world.size() > 1 else []
+        traits = list(map(_is_trained, held)), layouts
         built = self._built.get(window.optimizer)
         is_same = built and len(sources) == len(built.sources) and all(map(is_, sources, built.sources))
         if built is None or not is_same or traits != built.traits:
@@ -38,7 +41,7 @@ class Reducers:
             built = self._built.pop(window.optimizer, None) and None
             frozen = [parameter for parameter in held if not parameter.requires_grad]
             built = self._built[window.optimizer] = _Built(_new_reducer(window, held), sources, traits, frozen)
-        take_gradients(built.frozen)
+        clear_gradients(built.frozen)
         return built.reducer
 
 

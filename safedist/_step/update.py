@@ -180,14 +180,13 @@ class Updater:
         summation, window = attempt.summation, attempt.summation.window
         if window.device.type == "cpu" or window.is_custom or not self.may_defer or not attempt.roll.terms:
             return False
-        inventory = window.program.inventory()
         return (
             window.program.optimizers.can_skip_on_device(window.optimizer)
             and summation.gradients.are_final()
             and not summation.weighting.trusts_labels
             # The update that ends the run must still have its batch, to explain why.
             and window.scaler.skipped_in_a_row + 1 < window.program.config.max_skipped_steps
-            and (self._buffers is not None and self._buffers.fits(inventory.buffer_values))
+            and (self._buffers is not None and self._buffers.fits(window.program.inventory()))
             # Fused SGD makes its momentum from the first gradient, skipped or not.
             and _kind_of_step(summation, summation.attendance.unused()) in self._have_state
         )
@@ -231,9 +230,9 @@ class Updater:
         return attempt.summation if holds else None
 
     def _remember(self, window: Window) -> tuple[Snapshot, Callable[[], None]]:
-        buffers = window.inventory.buffer_values
-        if self._buffers is None or not self._buffers.fits(buffers):
-            self._buffers = BufferCopy(buffers) if BufferCopy.can_hold(buffers, window.device) else None
+        if self._buffers is None or not self._buffers.fits(window.inventory):
+            can_hold = BufferCopy.can_hold(window.inventory.buffer_values, window.device)
+            self._buffers = BufferCopy(window.inventory) if can_hold else None
         if self._buffers:
             self._buffers.take()
         snapshot, logged = Snapshot(window, self._buffers), self._journal.mark()

@@ -56,14 +56,16 @@ class Weighting:
 
     def weigh(self, part: Part, terms: Terms) -> dict[TermKey, Tensor]:
         """The terms as backward needs them. Their true values are kept for the ledger."""
-        if self.divided and self._is_single:
+        # One process with one batch has nothing to weigh a cross-entropy against.
+        is_alone = self._is_single and world.size() == 1 and not self._window.plan.means
+        if self.divided and self._is_single and not is_alone:
             self._share_counts(self._counts_in(part, terms))
         scale, weighted = self._window.loss_scale(), {}
         for key, term in terms.items():
             is_divided = key in self.divided
             total, count = _as_quotient(term) if is_divided else (term.total, term.labels)
-            factor = self._factor(key, part.samples)
-            weighted[key] = times(total, times(factor, scale))
+            factor = 1.0 if is_alone and is_divided else self._factor(key, part.samples)
+            weighted[key] = times(term.total if is_alone else total, times(factor, scale))
             if part.samples:
                 self.terms.add(key)
                 self.totals[key].append(total.detach() if is_divided else times(total.detach(), factor))
