@@ -1,12 +1,13 @@
 """Decoding image files, whatever their mode, orientation or extension."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from safedist import SafedistError
 
@@ -26,7 +27,7 @@ _TO_UPRIGHT = {
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit. Scale it down or cut it into tiles."
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is turned.
@@ -78,22 +79,26 @@ def read_map(path: Path) -> Image.Image:
     )
 
 
-def read_raw(path: Path, least_side: int | None = None) -> Image.Image:
+def read_raw(path: Path, least_side: int | None = None, top: float = 1.0) -> Image.Image:
     """The upright image in its own mode: for depth and label maps, whose values must not change."""
     with _opened(path) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
         # Not ImageOps.exif_transpose, which also heeds tags that `image_size` cannot see without decoding.
         turn = _TO_UPRIGHT.get(_orientation(image))
+        if top < 1 and turn is None and image.format == "PNG" and not image.info.get("interlace"):
+            rows = min(math.ceil(top * image.height), image.height)
+            image.tile = [tile._replace(extents=(0, 0, image.width, rows)) for tile in image.tile]
         return image.copy() if turn is None else image.transpose(turn)
 
 
-def read_rgb(path: Path, least_side: int | None = None) -> Image.Image:
+def read_rgb(path: Path, least_side: int | None = None, top: float = 1.0) -> Image.Image:
     """The upright image as 8-bit RGB, with anything transparent on white.
 
     With `least_side`, a JPEG is decoded at a half, a quarter or an eighth of its size if both sides stay that long.
+    With `top`, a PNG is decoded only as far down as that share of its rows, and the rest is black.
     """
-    return as_rgb(read_raw(path, least_side), path)
+    return as_rgb(read_raw(path, least_side, top), path)
 
 
 def as_rgb(image: Image.Image, name: object = "a picture") -> Image.Image:

@@ -15,6 +15,7 @@ from safedist import Mean, SafedistError, TrainerConfig
 from safedist.errors import SafedistWarning
 from safedist.tasks.detection import DetectionData, DetectionModel, DetectionScores, DetectionTrainer
 from safedist.tasks.detection.data import collate
+from safedist.tasks.detection.norms import FrozenBatchNorm
 from tests.tasks.boxes import CATEGORY_IDS, NAMES, SCENES, coco_content, write, write_coco, write_voc, write_yolo
 from tests.tasks.detectors import pycocotools_scores, run_manual, tiny_model, value
 from tests.tasks.runs import build
@@ -272,6 +273,13 @@ def test_group_norm_in_layout_is_torchs():
     gradients = [torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-11)
     assert all(one.is_contiguous(memory_format=torch.channels_last) for one in (ours, gradients[0][0]))
+
+
+def test_frozen_batch_norm_in_layout_is_torchs():
+    norm, maps = torch.nn.BatchNorm2d(4).double().eval(), torch.randn(2, 4, 3, 5, dtype=torch.float64)
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.data.uniform_(0.5, 2)
+    torch.testing.assert_close(FrozenBatchNorm(norm).in_layout(maps), norm(maps), rtol=0, atol=1e-12)
 
 
 def test_frozen_batch_norm_stays_frozen_and_keeps_its_keys():

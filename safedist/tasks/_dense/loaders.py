@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from safedist.tasks._dense.transforms import Augmentation, Size, network_input
+from safedist.tasks._images import image_size
 from safedist.tasks._loaders import Workers, shuffled_loader, validation_loader
 
 # A sample is a `Pair`, or whatever else its reader takes.
-Reader = Callable[[Any], tuple[Image.Image, Tensor]]
+Reader = Callable[..., tuple[Image.Image, Tensor]]
 
 
 @dataclass
@@ -29,16 +30,27 @@ class _Pairs(Dataset):
         return self.transform(*self.read(self.pairs[index]))
 
 
+class _TopsOfPairs(_Pairs):
+    """Draws the window first, so that the rows below it need not be decoded."""
+
+    transform: Augmentation
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        width, height = image_size(self.pairs[index].image)
+        zoom = self.transform.draw_zoom(height, width)
+        return self.transform(*self.read(self.pairs[index], zoom.top_share(height)), zoom)
+
+
 def _with_whole_map(size: Size | None, image: Image.Image, target: Tensor) -> tuple[Tensor, Tensor]:
     return network_input(image, size), target
 
 
 def train_loader(
-    pairs: list[Any], read: Reader, augment: Augmentation, batch_size: int, workers: Workers
+    pairs: list[Any], read: Reader, augment: Augmentation, batch_size: int, workers: Workers, reads_tops: bool = False
 ) -> DataLoader:
-    """Batches of stacked 8-bit images and stacked maps."""
+    """Batches of stacked 8-bit images and stacked maps. With `reads_tops`, `read` also takes a share of the rows."""
     augment(*read(pairs[0]))  # A wrong kind of file or transform should fail now, before a model is built.
-    return shuffled_loader(_Pairs(pairs, read, augment), batch_size, workers)
+    return shuffled_loader((_TopsOfPairs if reads_tops else _Pairs)(pairs, read, augment), batch_size, workers)
 
 
 def val_loader(pairs: list[Any], read: Reader, size: Size | None, batch_size: int, workers: Workers) -> DataLoader:

@@ -1,6 +1,6 @@
 """Turning an image and its map into tensors, with one augmentation for both."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +46,16 @@ def _nearest(old: int, new: int, places: range) -> np.ndarray:
     return (centres * (np.float32(old) / np.float32(new))).astype(np.intp).clip(max=old - 1)
 
 
+class Zoom(NamedTuple):
+    size: Size
+    window: tuple[range, range] | None = None
+    """The rows and columns to keep, where they are chosen before the image is scaled."""
+
+    def top_share(self, height: int) -> float:
+        """How far down an image of this height is needed. Scaling reads a little beyond the window."""
+        return (self.window[0].stop + 1) / self.size[0] + 2 / height if self.window else 1.0
+
+
 class Augmentation:
     """Zooms, turns, crops and flips an image with its map, changes the image's colours, then calls `transform`.
 
@@ -78,27 +88,25 @@ class Augmentation:
         self.colours = ColourJitter(colour_jitter)
         self.transform = own_transform(transform)
 
-    def __call__(self, image: Image.Image, target: Tensor) -> tuple[Tensor, Tensor]:
-        height, width = self.size or (image.height, image.width)
+    def draw_zoom(self, height: int, width: int) -> Zoom:
+        height, width = self.size or (height, width)
         zoom = torch.empty(()).uniform_(*self.zoom).item()
         size = max(round(height * zoom), 1), max(round(width * zoom), 1)
-        pixels, moved = self.flip(*self._cropped(image, target, size))
+        if self.turn or size[0] * size[1] < _LARGE or size[0] < self.window[0] or size[1] < self.window[1]:
+            return Zoom(size)
+        # Most of a large image would be scaled for nothing, so the window is chosen first.
+        place = self.crop.make_params([torch.empty(3, *size, device="meta")])
+        top, left = place["top"], place["left"]
+        return Zoom(size, (range(top, top + self.window[0]), range(left, left + self.window[1])))
+
+    def __call__(self, image: Image.Image, target: Tensor, zoom: Zoom | None = None) -> tuple[Tensor, Tensor]:
+        size, window = zoom or self.draw_zoom(image.height, image.width)
+        pixels, moved = _zoomed(image, target, size, *(window or map(range, size)))
+        both = tv_tensors.Image(pixels), tv_tensors.Mask(moved)
+        if not window:
+            both = self.crop(*(self.turn(*both) if self.turn else both))
+        pixels, moved = self.flip(*both)
         pixels = self.colours(pixels.as_subclass(Tensor))
         if self.transform:
             pixels, moved = self.transform.pair(pixels, moved)
         return pixels, checked(moved, self.window, "a map").to(target.dtype)
-
-    def _cropped(self, image: Image.Image, target: Tensor, size: Size) -> tuple[Tensor, Tensor]:
-        if self.turn or size[0] * size[1] < _LARGE or size[0] < self.window[0] or size[1] < self.window[1]:
-            whole = _typed(*_zoomed(image, target, size, range(size[0]), range(size[1])))
-            return self.crop(*(self.turn(*whole) if self.turn else whole))
-        # Most of a large image would be scaled for nothing, so the window is chosen first.
-        place = self.crop.make_params([torch.empty(3, *size, device="meta")])
-        rows, columns = (
-            range(start, start + side) for start, side in zip((place["top"], place["left"]), self.window, strict=True)
-        )
-        return _typed(*_zoomed(image, target, size, rows, columns))
-
-
-def _typed(pixels: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    return tv_tensors.Image(pixels), tv_tensors.Mask(target)

@@ -16,8 +16,8 @@ from torchvision.models.detection.image_list import ImageList
 
 from safedist import Mean
 from safedist.tasks._precision import at_least_float32
-from safedist.tasks.detection.group_norm import ChannelsLastGroupNorm
 from safedist.tasks.detection.losses import fcos_losses, retinanet_losses
+from safedist.tasks.detection.norms import ChannelsLastGroupNorm
 from safedist.tasks.detection.targets import Boxes, unpadded
 
 Losses = dict[str, Tensor | Mean]

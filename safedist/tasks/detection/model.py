@@ -15,6 +15,7 @@ from safedist.tasks._feature_maps import TRIAL_SIZE, TrialSize, feature_maps, le
 from safedist.tasks._normalisation import statistics_of
 from safedist.tasks.detection.candidates import candidates
 from safedist.tasks.detection.heads import Fcos, Retina, TwoStage
+from safedist.tasks.detection.norms import FrozenBatchNorm
 from safedist.tasks.detection.targets import Targets, padded
 
 
@@ -67,9 +68,7 @@ class DetectionModel(nn.Module):
 
         for name, values in statistics_of(self.backbone)._asdict().items():
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
-        # They stay the same modules, so that weights load whether or not they were trained frozen.
-        norms = [module for module in self.backbone.modules() if isinstance(module, nn.BatchNorm2d)]
-        self._frozen_norms = [norm.requires_grad_(False).eval() for norm in norms if freeze_batch_norm]
+        self._frozen_norms = _freeze_batch_norm(self.backbone) if freeze_batch_norm else []
         self._freeze(frozen)
         self.to(memory_format=torch.channels_last)
 
@@ -113,6 +112,18 @@ class DetectionModel(nn.Module):
 
     def before_suppression(self, images: Tensor) -> dict[str, Tensor]:
         return candidates(self.detector, self.features(images), images.shape[-2:])
+
+
+def _freeze_batch_norm(backbone: nn.Module) -> list[nn.Module]:
+    """Keys stay, so weights load whether or not they were trained frozen. Gives the layers to keep in eval mode."""
+    others: list[nn.Module] = []
+    for name, norm in list(backbone.named_modules(remove_duplicate=False)):
+        if type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats:
+            backbone.set_submodule(name, FrozenBatchNorm(norm))
+        elif isinstance(norm, nn.BatchNorm2d):
+            # A subclass may do more, as timm's with an activation does.
+            others.append(norm.requires_grad_(False).eval())
+    return others
 
 
 def _require_pixels(images: Tensor) -> None:
