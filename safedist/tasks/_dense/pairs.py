@@ -21,9 +21,9 @@ class Pair(NamedTuple):
     image: Path
     target: Path
 
-    def open(self) -> tuple[Image.Image, Image.Image]:
+    def open(self, top: float = 1.0) -> tuple[Image.Image, Image.Image]:
         """The image and its map, which may be coarser or finer but must show the same view."""
-        image, target = read_rgb(self.image), read_map(self.target)
+        image, target = read_rgb(self.image, top=top), read_map(self.target)
         if abs(image.width * target.height / (image.height * target.width) - 1) > 0.02:
             raise SafedistError(
                 f"{self.image} is {image.width}x{image.height} but {self.target} is {target.width}x{target.height}, "

@@ -30,8 +30,8 @@ class LabelReader:
         self.table = np.full(2**16, _UNKNOWN, np.int16)
         self.table[list(classes)] = list(classes.values())
 
-    def __call__(self, pair: Pair) -> tuple[Image.Image, Tensor]:
-        image, label = pair.open()
+    def __call__(self, pair: Pair, top: float = 1.0) -> tuple[Image.Image, Tensor]:
+        image, label = pair.open(top)
         return image, torch.from_numpy(self.classes(label, pair.target))
 
     def labels(self, pair: Pair) -> np.ndarray:
