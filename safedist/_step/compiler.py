@@ -130,11 +130,10 @@ class Compiler:
         """None for an update that all ranks take eagerly."""
         if not window.compiles or any(part.total < world.size() for part in window.parts):
             return None
-        if window.is_whole:
-            return None
         if window.optimizer not in self._losses:
             self._losses[window.optimizer] = CompiledLoss(_can_replay(window))
         loss = self._losses[window.optimizer]
+        loss.is_due |= window.is_whole
         sits_out, loss.sits_out = loss.sits_out, False
         if loss.is_due and not loss.is_given_up and (reason := self._compile(loss, window, rehearse)):
             loss.is_given_up = True
@@ -148,6 +147,10 @@ class Compiler:
         """Returns why the loss cannot be compiled. Where the batch could not tell, the loss stays due."""
         if loss.compilations == _MOST_COMPILATIONS or loss.in_vain == _MOST_IN_VAIN:
             return "the loss keeps meeting new shapes or Python numbers, such as self.step, and would keep recompiling"
+        if window.is_whole:
+            return "the loss runs on the whole batch, whose shared modules cannot be compiled with it"
+        if window.program.config.deterministic:
+            return "deterministic is set, and which steps a graph fits would depend on where the run was resumed"
         if is_cut(window) and window.plan.mixes_samples:
             return "micro-batches with all_gather or all_sum need the gradient cache, which cannot be compiled"
         eager = _observe(loss, window, "force_eager", rehearse)

@@ -54,6 +54,7 @@ FEATURES = {
     "kernel": ["plain", "foreach", "fused"],
     "precision": ["fp32", "fp32", "fp32", "fp32", "bf16", "fp16"],
     "clipped": EITHER,
+    "compile": [False] * 9 + [True],
     # The memory. Under "auto", rank 0 has room for two samples.
     "micro_batch_size": [None, None, None, None, 1, 2, "auto"],
     "recompute": [(), (), "body"],
@@ -87,7 +88,7 @@ LIMITS = [
     # Workers are forked for each epoch, so short epochs would take most of the test's time.
     (lambda drawn: drawn["loading"] == "workers", {"samples": 19, "batch_size": 3}),
     # Each rank with the simulated device takes seconds to start.
-    (lambda drawn: drawn["device"] == "sim", {"world_size": 2}),
+    (lambda drawn: drawn["device"] == "sim", {"world_size": 2, "compile": False}),
     (lambda drawn: drawn["device"] == "sim" and drawn["resume_on"], {"resume_on": 1}),
 ]
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}

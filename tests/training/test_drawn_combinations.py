@@ -9,6 +9,7 @@ import torch
 
 from tests.training.cases import assert_close, collected_warnings
 from tests.training.combinations import FEATURES, Combination, draw
+from tests.training.compiling import without_code_generation
 
 SEEDS = range(int(os.environ.get("SAFEDIST_DRAWS", 20)))
 
@@ -21,7 +22,7 @@ class Ending(NamedTuple):
 
 def run(features):
     case = Combination(**features)
-    with collected_warnings(), case.own_clock():
+    with collected_warnings(), case.own_clock(), without_code_generation():
         trainer = case.trainer()
         try:
             trainer.fit("auto")
@@ -58,8 +59,12 @@ def test_a_combination_equals_the_plain_loop_and_survives_a_stop(request, tmp_pa
     shutil.copytree(tmp_path / "stopped", tmp_path / "moved")
     for resumed, whole in zip(train("stopped"), unbroken, strict=True):
         assert min(resumed.seen) == case.stop_at
-        assert_close(resumed.tensors, whole.tensors, 0)
-        assert as_bytes(resumed.tensors) == as_bytes(whole.tensors)
+        if drawn["compile"]:
+            # Which steps are compiled depends on where the run began, and compiled kernels round in their own way.
+            assert_close(resumed.tensors, whole.tensors, tolerance(case, whole.tensors))
+        else:
+            assert_close(resumed.tensors, whole.tensors, 0)
+            assert as_bytes(resumed.tensors) == as_bytes(whole.tensors)
 
     # Each rank draws its own masks, which one process cannot repeat.
     if not case.dropout:
