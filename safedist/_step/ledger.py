@@ -52,7 +52,8 @@ class Ledger:
         self._work = start_sum(self._sums, "gradients") if world.size() > 1 else None
 
     def count_of(self, key: TermKey) -> Tensor:
-        return self._summed()[len(self._terms) + self._terms.index(key)]
+        sums = self._summed()
+        return sums[len(self._terms) + self._terms.index(key)] if key in self._terms else sums.new_zeros(())
 
     def enter_norm(self, norm: Tensor) -> None:
         self._numbers = torch.cat([self._summed(), norm.to(self._sums)[None]])
