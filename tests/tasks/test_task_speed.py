@@ -14,9 +14,10 @@ from safedist._data.moving import to_device
 from safedist.tasks._dense.transforms import Augmentation
 from safedist.tasks._loaders import worker_count
 from safedist.tasks.detection.targets import padded
+from safedist.tasks.segmentation import SegmentationData
 from tests.simulated import device
 from tests.tasks.detectors import value
-from tests.tasks.drawn import blocks
+from tests.tasks.drawn import blocks, write_set
 from tests.tasks.runs import build
 from tests.tasks.tiny_recipes import write_data
 
@@ -33,7 +34,7 @@ def total(losses):
 
 
 def waits_of_the_loss(recipe, folder):
-    trainer = tiny(recipe, folder, "run.device=sim")
+    trainer = tiny(recipe, folder, "run.device=sim", *["model.freeze_batch_norm=true"] * ("fcos" in recipe))
     batch = to_device(next(iter(trainer.train_loader)), trainer.device)
     with device.counting() as counts:
         total(trainer.compute_loss(batch)).backward()
@@ -96,6 +97,19 @@ def test_maps_are_augmented_as_torchvision_augments_the_whole_picture(zoom, rota
         # other way, and each of the three changes of colour may magnify that.
         gaps = (pixels.int() - expected[0]).abs()
         assert gaps.max() <= 4 and gaps.float().mean() < 0.1 if factor > 2 else not gaps.any()
+
+
+@pytest.mark.parametrize("zoom", [(0.75, 0.8), (2, 3)])
+def test_decoding_a_png_only_down_to_the_window_changes_no_sample(tmp_path, zoom):
+    root = write_set(tmp_path, [blocks([0, 1], (1000, 1000), 0, np.uint8)], [np.eye(40, dtype=np.uint8)])
+    dataset = SegmentationData(root, train_size=(64, 64), zoom=zoom).train_loader.dataset
+    whole = dataset.read(dataset.pairs[0])
+    assert not np.asarray(dataset.read(dataset.pairs[0], 0.5)[0])[500:].any()
+    for seed in range(8):
+        torch.manual_seed(seed)
+        expected = dataset.transform(*whole)
+        torch.manual_seed(seed)
+        torch.testing.assert_close(dataset[0], expected, rtol=0, atol=0)
 
 
 def test_reid_gives_its_model_what_erasing_after_normalising_gives(tmp_path):

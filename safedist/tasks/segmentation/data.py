@@ -109,7 +109,7 @@ class SegmentationData(Summarised):
         augment = Augmentation(
             size, train_size, zoom, rotation, flip, colour_jitter, blank=IGNORED, transform=transform
         )
-        self.train_loader = train_loader(train, read, augment, batch_size, workers)
+        self.train_loader = train_loader(train, read, augment, batch_size, workers, isinstance(read, LabelReader))
         self.val_loader = val_loader(val, read, size, val_batch_size, workers) if val else None
         self.samples = [pair.image for pair in (val or train)[:4]]
 
