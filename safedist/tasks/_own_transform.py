@@ -1,11 +1,13 @@
 """Calling the user's `data.transform`, and checking what it gives back."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -14,12 +16,16 @@ from safedist import SafedistError
 Transform = Callable[..., Any] | Sequence[Callable[..., Any]]
 # Blurring or resampling floats may overshoot their range a little.
 _OVERSHOOT = 0.25
+_ABOVE_ANY_FILL = 256
 
 
 class OwnTransform:
-    """Hands over an 8-bit `tv_tensors.Image` with the task's target, if it has one, and takes back the same."""
+    """Hands over an 8-bit `tv_tensors.Image` with the task's target, if it has one, and takes back the same.
 
-    def __init__(self, transform: Transform) -> None:
+    With `blank`, the target is a map, and the pixels that torchvision's transforms add to it get this value.
+    """
+
+    def __init__(self, transform: Transform, blank: int | None = None) -> None:
         steps = list(transform) if isinstance(transform, list | tuple) else [transform]
         for step in steps:
             if not callable(step):
@@ -27,7 +33,9 @@ class OwnTransform:
                     f"data.transform holds {step!r}, which cannot be called. Give a node, or a list of nodes, such as "
                     "{_target_: torchvision.transforms.v2.ColorJitter, hue: 0.1}."
                 )
-        self._steps: list[Any] = steps
+        self._steps: list[Any] = [
+            partial(_filling, step, blank) if blank is not None and _is_torchvisions(step) else step for step in steps
+        ]
 
     def picture(self, pixels: Tensor) -> Tensor:
         result: Any = tv_tensors.Image(pixels)
@@ -44,8 +52,22 @@ class OwnTransform:
         return _eight_bit(result[0], pixels.shape), result[1]
 
 
-def own_transform(transform: Transform | None) -> OwnTransform | None:
-    return None if transform is None else OwnTransform(transform)
+def own_transform(transform: Transform | None, blank: int | None = None) -> OwnTransform | None:
+    return None if transform is None else OwnTransform(transform, blank)
+
+
+def _is_torchvisions(step: Any) -> bool:
+    """Such a step moves the values of a mask, and never reads them."""
+    is_shipped = type(step).__module__.startswith("torchvision.transforms.v2") and not isinstance(step, v2.Lambda)
+    return is_shipped and all(map(_is_torchvisions, getattr(step, "transforms", ())))
+
+
+def _filling(step: Callable[..., Any], blank: int, image: Any, target: Tensor) -> tuple[Any, Tensor]:
+    """torchvision fills a mask as it fills the picture, and 0 is a class. So it moves the pixels' numbers instead."""
+    values = F.pad(target.as_subclass(Tensor).flatten(), (_ABOVE_ANY_FILL, 0), value=blank)
+    numbers = torch.arange(_ABOVE_ANY_FILL, len(values), dtype=torch.int32).view(target.shape)
+    image, moved = _called(step, image, tv_tensors.Mask(numbers))
+    return image, tv_tensors.Mask(values[moved.as_subclass(Tensor).clamp(min=0)])
 
 
 def _called(step: Callable[..., Any], *inputs: Any) -> Any:

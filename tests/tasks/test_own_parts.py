@@ -220,6 +220,15 @@ def test_a_transform_that_does_not_fit_is_named_at_once(tmp_path, task, transfor
         DATA[task](tmp_path, transform=transform)
 
 
+@pytest.mark.parametrize(("task", "blank"), [("segmentation", -1), ("depth", 0)])
+@pytest.mark.parametrize("fill", [0, 128])
+def test_pixels_that_a_transform_adds_to_a_map_teach_nothing(tmp_path, task, blank, fill):
+    write_data(f"{task}/small", tmp_path)
+    _, plain = first_sample(task, tmp_path, None)
+    _, found = first_sample(task, tmp_path, v2.Compose([v2.RandomAffine((0, 0)), v2.Pad([10, 0, -10, 0], fill)]))
+    assert (found[:, :10] == blank).all() and torch.equal(found[:, 10:], plain[:, :-10])
+
+
 def test_a_transform_may_drop_boxes_but_not_without_their_labels(tmp_path):
     root = write_voc(tmp_path)
     away = first_sample("detection", root, lambda image, target: (image, target | {"boxes": target["boxes"] + 100}))

@@ -86,7 +86,7 @@ class Augmentation:
         self.crop = v2.RandomCrop(window, pad_if_needed=True, fill=fill)
         self.flip = v2.RandomHorizontalFlip(0.5 if flip else 0.0)
         self.colours = ColourJitter(colour_jitter)
-        self.transform = own_transform(transform)
+        self.transform = own_transform(transform, blank)
 
     def draw_zoom(self, height: int, width: int) -> Zoom:
         height, width = self.size or (height, width)
