@@ -1,7 +1,7 @@
 """The class that users subclass."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from safedist._checks.gradient_map import GradientMap
 from safedist._checks.inspector import Inspector
 from safedist._checks.leaks import LeakWatch
-from safedist._evaluation.directions import sources_of
+from safedist._evaluation.directions import members, sources_of
 from safedist._evaluation.evaluator import Evaluator
-from safedist._evaluation.model_state import eval_mode
-from safedist._evaluation.tally import members
+from safedist._evaluation.model_state import eval_mode, without_tf32
 from safedist._parallel.forward_pass import current_pass
 from safedist._reporting.journal import Journal
 from safedist._run.contents import load_run, load_weights
@@ -64,10 +63,11 @@ class SafeTrainer:
         self.__has_own_folder = getattr(config, "output_dir", None) is not None
         state = self.__state = start_run(model, optimizer, scheduler, train_loader, config, self)
         requests, journal = self.__requests, self.__journal = Requests(), Journal()
-        self.__evaluator, self.__leaks = Evaluator(state, metrics), LeakWatch(state.device)
+        self.__evaluator = Evaluator(state.program, metrics, state.micro_batch_size, state.average, state.running)
+        self.__leaks = LeakWatch(state.device)
         choose_monitor_mode(state.config, self.metrics)
         if val_loader is not None:
-            self.__evaluator.feeds_for(val_loader, "val_loader", keep=True)
+            self.__evaluator.open(val_loader, "val_loader", keep=True)
         self.__stepper, self.__updater = Stepper(state), Updater(state.plans, requests, journal, state.average)
         self.__inspector = Inspector(state, self.__stepper, journal, requests, self.__evaluator.feeds.values())
         self.__loop = Loop(state, self.__stepper, self.__updater, journal, requests)
@@ -120,15 +120,15 @@ class SafeTrainer:
     def evaluate(self, loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None) -> dict[str, float]:
         """The metrics over a loader, or over `val_loader`, equal on every rank. Every rank must call it."""
         if loader is not None:
-            feeds = self.__evaluator.feeds_for(loader, "evaluate's loader", keep=False)
+            sets = self.__evaluator.open(loader, "evaluate's loader", keep=False)
         elif self.val_loader is not None:
-            feeds = self.__evaluator.feeds_for(self.val_loader, "val_loader", keep=True)
+            sets = self.__evaluator.open(self.val_loader, "val_loader", keep=True)
         else:
             raise SafedistError("there is nothing to evaluate on. Give the trainer a val_loader.")
         # A signal may cut in only where no code of the user's is left half done.
         may_abort = self.__loop.is_scoring and not self.__state.overrides("evaluate")
         eval_step = self.__loop.watcher.wrap(self.eval_step)
-        scores = self.__evaluator.evaluate(feeds, eval_step, lambda: may_abort and self.__requests.interrupt)
+        scores = self.__evaluator.evaluate(sets, eval_step, lambda: may_abort and self.__requests.interrupt)
         self.__leaks.observe()
         return scores
 
@@ -291,6 +291,16 @@ class SafeTrainer:
     def _watch(self, make_watcher: Callable[[RunState], Watcher]) -> None:
         self.__loop.watcher, self.__updater.may_defer = make_watcher(self.__state), False
 
+    def _evaluate_samples(
+        self, describe: Callable[[Any, Any], list[Any]]
+    ) -> tuple[dict[str, float], dict[str, list[Any]]]:
+        """Returns the scores, and by the prefix of each set, what `describe` makes of its samples in the same pass."""
+        self.__evaluator.describe, self.__evaluator.descriptions = describe, {}
+        try:
+            return self.evaluate(), self.__evaluator.descriptions
+        finally:
+            self.__evaluator.describe = None
+
     def _running(self) -> AbstractContextManager[None]:
         return self.__state.running()
 
@@ -302,5 +312,6 @@ class SafeTrainer:
             out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
-        with eval_mode(nn.ModuleList(self.__state.program.modules.values())), torch.no_grad():
+        precision = without_tf32() if self.config.precision == "fp32" else nullcontext()
+        with eval_mode(nn.ModuleList(self.__state.program.modules.values())), torch.no_grad(), precision:
             (predict or self.predict)(inputs, out)

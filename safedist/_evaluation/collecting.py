@@ -1,30 +1,59 @@
 """Bringing together what a function returned for each batch, in the dataset's order."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from safedist._data.parts import sequence_like
+from safedist._data.parts import Part, sequence_like
+from safedist._data.walking import count_samples, is_collection, members_of
 from safedist._runtime.communication import can_travel, gather_objects
 from safedist.errors import SafedistError
 
 
-def in_order(loader: Any) -> Any:
-    """The loader, but with no shuffle and no dropped batch. A sampler of the user's stays."""
-    if type(loader) is not DataLoader or loader.batch_size is None:
-        return loader
-    is_shuffled = type(loader.sampler) is RandomSampler
-    if not (is_shuffled or loader.drop_last):
-        return loader
-    names = "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor"
-    sampler = None if is_shuffled or isinstance(loader.dataset, IterableDataset) else loader.sampler
-    options = {name: getattr(loader, name) for name in names.split()}
-    return DataLoader(loader.dataset, loader.batch_size, sampler=sampler, **options)
+class RowsError(SafedistError):
+    """A result does not have a row for each sample."""
+
+
+class Collecting:
+    subject, known_dependence = "collect's result", None
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function, self.roots = function, [function]
+
+    def begin(self) -> None:
+        self._results: list[tuple[int, Any]] = []
+
+    def take(self, number: int, part: Part, call: Callable[[Callable[[Any], Any]], Any]) -> None:
+        # A collate function may drop samples, and the size of a ready-made batch with no tensor is not known.
+        rows = count_samples(part.batch)
+        result = on_cpu(call(self._function))
+        if rows is not None or part.origin is not None:
+            _require_rows(result, {part.samples, rows}, "the result")
+        self._results.append((number, result))
+
+    def outcome(self) -> dict[tuple[str, int], Any]:
+        return {("the result", 0): join([value for _, value in self._results])}
+
+    def finish(self) -> list[Any]:
+        if not (results := gather_in_order(self._results)):
+            raise SafedistError("collect was given a loader with no batches. Check that its dataset is not empty.")
+        return results
+
+
+def _require_rows(value: Any, counts: set[int | None], name: str) -> None:
+    """A list may have any length, since its items are whole."""
+    if isinstance(value, Tensor | np.ndarray) and value.ndim and len(value) not in counts:
+        raise RowsError(
+            f"collect cannot join {name}: it has the shape {list(value.shape)} for {max(filter(None, counts))} samples."
+            "\nReturn a row for each sample, with the samples first, or else a list."
+        )
+    if is_collection(value) and not isinstance(value, list):
+        for step, member in members_of(value).items():
+            _require_rows(member, counts, name + step)
 
 
 def on_cpu(value: Any) -> Any:
@@ -40,18 +69,16 @@ def on_cpu(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def gather_in_order(results: list[tuple[int, Any]]) -> Any:
+def gather_in_order(results: list[tuple[int, Any]]) -> list[Any]:
     """Each result comes with the number of its batch."""
     if not all(gather_objects("the collected results", can_travel(results))):
         raise SafedistError("collect cannot send the function's result to the other ranks. Return tensors and values.")
     everyones = [result for own in gather_objects("the collected results", results) for result in own]
-    if not everyones:
-        raise SafedistError("collect was given a loader with no batches. Check that its dataset is not empty.")
     # The sort is stable, so the ranks and their micro-batches stay in order.
-    return _join([value for _, value in sorted(everyones, key=lambda result: result[0])], "the result")
+    return [value for _, value in sorted(everyones, key=lambda result: result[0])]
 
 
-def _join(values: Sequence[Any], name: str) -> Any:
+def join(values: Sequence[Any], name: str = "the result") -> Any:
     first = values[0]
 
     def refuse(fault: str, cure: str) -> SafedistError:
@@ -69,14 +96,14 @@ def _join(values: Sequence[Any], name: str) -> Any:
     if isinstance(first, dict):
         if odd := {key for value in values for key in value.keys() ^ first.keys()}:
             raise refuse(f"only some batches have the key {odd.pop()!r}", "Return the same keys from all")
-        return {key: _join([value[key] for value in values], f"{name}[{key!r}]") for key in first}
+        return {key: join([value[key] for value in values], f"{name}[{key!r}]") for key in first}
     if isinstance(first, tuple):
         if len(set(map(len, values))) > 1:
             raise refuse("its tuples differ in length", "Tuples are joined item by item, so return a list of samples")
         columns = enumerate(zip(*values, strict=True))
-        return sequence_like(first, [_join(column, f"{name}[{index}]") for index, column in columns])
+        return sequence_like(first, [join(column, f"{name}[{index}]") for index, column in columns])
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
-        return dataclasses.replace(first, **_join(list(map(_fields, values)), name))
+        return dataclasses.replace(first, **join(list(map(_fields, values)), name))
     if first is None:
         return None
     what = "a scalar" if isinstance(first, Tensor | np.ndarray) else f"a {type(first).__name__}"

@@ -1,13 +1,21 @@
 """Which metric gives a key of the evaluation, and whether a higher score is better there."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from torchmetrics import Metric
-
-from safedist._evaluation.tally import Metrics, members
+from torch import nn
 
 
-def sources_of(key: str, metrics: Metrics) -> Iterator[tuple[Metric, str]]:
+def members(metrics: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each metric that is computed by itself. A collection stands for its members."""
+    for name, metric in metrics.items():
+        if isinstance(metric, nn.ModuleDict):
+            yield from members(metric, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", metric
+
+
+def sources_of(key: str, metrics: Any) -> Iterator[tuple[Any, str]]:
     """Yields each metric that may give the key, with the key as its `compute` would name it. The likeliest is first."""
     # "ema" and the name of a set may come before the metric's own part.
     words = key.split("/")
@@ -21,7 +29,7 @@ def sources_of(key: str, metrics: Metrics) -> Iterator[tuple[Metric, str]]:
             yield from ((metric, tail) for tail in tails)
 
 
-def mode_of(key: str, metrics: Metrics) -> str | None:
+def mode_of(key: str, metrics: Any) -> str | None:
     """A metric whose keys differ in their direction says so through a method `higher_is_better_for(key)`."""
     sources = list(sources_of(key, metrics))
     named = [source for source in sources[:1] if not getattr(source[0], "bare_keys", False)]
@@ -32,5 +40,5 @@ def mode_of(key: str, metrics: Metrics) -> str | None:
     return {True: "max", False: "min", None: None}[directions.pop()] if len(directions) == 1 else None
 
 
-def _answer(metric: Metric, key: str) -> bool | None:
+def _answer(metric: Any, key: str) -> bool | None:
     return getattr(metric, "higher_is_better_for", lambda _: metric.higher_is_better)(key)

@@ -10,7 +10,7 @@ from torchmetrics import NormalizedRootMeanSquaredError, PearsonCorrCoef
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from safedist._evaluation.internals import put_states, take_over
-from safedist._evaluation.recording import RULELESS, Recording, Share, digest
+from safedist._evaluation.recording import RULELESS, Recording, Share, adds_nothing, digest
 from safedist.errors import SafedistError
 
 
@@ -91,16 +91,13 @@ def _reduced(own: Recording, name: str, states: list[Tensor]) -> Tensor:
         return torch.stack(states)
     if reduction in RULELESS:
         return states[0]
-    # A sound rule gives the same result with one more rank that has seen nothing. A mean does not.
-    merged = reduction(torch.stack(states))
-    padded = reduction(torch.stack([*states, own.start[name].to(states[0]).expand_as(states[0])]))
-    if not merged.shape == padded.shape == states[0].shape or not merged.allclose(padded, equal_nan=True):
+    if not adds_nothing(reduction, states, own.start[name]):
         raise SafedistError(
             f"the state {name!r} of {type(own.metric).__name__} has a dist_reduce_fx whose result depends on the "
             "number of ranks.\nIt must reduce dimension 0 alone, and the state's default must add nothing to it. "
             "For a mean, keep a total and a count with dist_reduce_fx='sum'."
         )
-    return merged
+    return reduction(torch.stack(states))
 
 
 def _widened_deviations(states: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:

@@ -1,12 +1,12 @@
 """Putting the model in the state to evaluate in, and back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import nn
 
-from safedist._compat import BatchNorm
 from safedist._runtime import world
 from safedist._runtime.communication import copy_from_first_rank, gather_objects
 from safedist._runtime.fingerprints import fingerprint
@@ -27,18 +27,29 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def batch_statistics_concerns(model: nn.Module) -> Iterator[str]:
-    names = [
-        name or "the model"
-        for name, module in model.named_modules()
-        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
-    ]
-    if names and world.size() > 1:
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        yield (
-            f"the scores depend on the number of ranks: in evaluation, batch norm in {names[0]}{others} takes its "
-            "statistics from each rank's part of a batch. Give it track_running_stats=True, and leave it in eval mode."
-        )
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32's rounding follows the shape of a batch, and so the number of ranks."""
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+    # torch has an older set of switches too. It refuses to read them while they disagree with the newer ones.
+    before, older = [switch.fp32_precision for switch in switches], ["highest", True]
+    with suppress(RuntimeError):
+        older[0] = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        older[1] = backends.cudnn.allow_tf32
+
+    def put(matmul: Any, allow_tf32: Any, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = allow_tf32
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
+
+    put("highest", False, ["ieee"] * len(switches))
+    try:
+        yield
+    finally:
+        put(older[0], older[1], before)
 
 
 @contextmanager

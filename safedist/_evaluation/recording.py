@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric, NormalizedRootMeanSquaredError, PearsonCorrCoef
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean, dim_zero_sum
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
 from safedist._evaluation.internals import default_of, is_users, plain_attributes, reductions_of, take_over
 from safedist._runtime.fingerprints import fingerprint
@@ -59,6 +59,22 @@ class Recording:
     @property
     def growing_states(self) -> list[str]:
         return list(self._lengths)
+
+    @property
+    def mergeable_states(self) -> list[str]:
+        def is_sound(name: str) -> bool:
+            rule, state = self.reductions[name], torch.as_tensor(getattr(self.metric, name))
+            return rule in (dim_zero_sum, dim_zero_min, dim_zero_max) or (
+                rule not in RULELESS and adds_nothing(rule, [state], self.start[name])
+            )
+
+        is_pooled = isinstance(self.metric, PearsonCorrCoef | NormalizedRootMeanSquaredError)
+        return [
+            name
+            for name in self.start
+            # Pearson's largest distance from a running mean only scales its sums.
+            if name in self._lengths or (not name.startswith("max_abs_dev") if is_pooled else is_sound(name))
+        ]
 
     def _follow(self, name: str, state: Any) -> None:
         start = self.start[name] = list(state) if isinstance(state, list) else torch.as_tensor(state).clone()
@@ -128,6 +144,13 @@ class Recording:
             return {number: state[first:last] for (_, first), (number, last) in pairwise(self._lengths[name])}
         state = torch.as_tensor(state)
         return state - start if self.reductions[name] is dim_zero_sum and start.any() else state
+
+
+def adds_nothing(reduction: Any, states: list[Tensor], start: Tensor) -> bool:
+    """A sound rule gives the same result with one more rank that has seen nothing. A mean does not."""
+    merged = reduction(torch.stack(states))
+    padded = reduction(torch.stack([*states, start.to(states[0]).expand_as(states[0])]))
+    return merged.shape == padded.shape == states[0].shape and merged.allclose(padded, equal_nan=True)
 
 
 def digest(value: Any) -> int:

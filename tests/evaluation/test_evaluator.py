@@ -102,19 +102,6 @@ def test_all_ranks_evaluate_with_the_first_ranks_buffers_and_keep_their_own(pool
     assert pools[3].run(evaluate_with_own_statistics) == [([-9, -8, -7], mean) for mean in (10, 20, 30)]
 
 
-def warnings_about_batch_norm(tracks):
-    model = nn.Sequential(nn.BatchNorm1d(1, track_running_stats=tracks))
-    with collected_warnings() as heard:
-        scorer(None, rows(numbered(4)[:, None]), lambda _, batch: model(*batch), model).evaluate()
-    return heard
-
-
-def test_batch_norm_without_running_statistics_is_named(pools):
-    ((warning,), _) = pools[2].run(warnings_about_batch_norm, False)
-    assert "depend on the number of ranks: in evaluation, batch norm in 0 takes" in warning
-    assert pools[2].run(warnings_about_batch_norm, True)[0] == pools[1].run(warnings_about_batch_norm, False)[0] == []
-
-
 def draws_after(evaluating):
     def draw(*_):
         return torch.rand(1).item(), np.random.rand(), random.random()

@@ -73,7 +73,7 @@ def masks():
         partial(cl.MulticlassAccuracy, 3, multidim_average="samplewise"),
         partial(cl.MulticlassExactMatch, 3, multidim_average="samplewise"),
         partial(segmentation.DiceScore, 3, average="macro", input_format="index"),
-        partial(segmentation.GeneralizedDiceScore, 3, input_format="index"),
+        partial(segmentation.GeneralizedDiceScore, 3, per_class=True, input_format="index"),
         partial(segmentation.MeanIoU, 3, input_format="index"),
         partial(segmentation.MeanIoU, 3, per_class=True, input_format="index"),
         partial(segmentation.HausdorffDistance, 3, input_format="index"),
@@ -256,7 +256,7 @@ def plain_loop(family, batch_size):
 
 def evaluate_twice(family, batch_size):
     with collected_warnings() as heard:
-        trainer = scorer(*build(family, batch_size))
+        trainer = scorer(*build(family, batch_size), split_check="warn")
         return trainer.evaluate(), trainer.evaluate(), heard
 
 
@@ -289,13 +289,15 @@ SENSITIVE = {
 }
 
 
-def evaluate_sensitive(name, last, batch_size):
+def evaluate_sensitive(name, last, batch_size, split_check="cure"):
     make, first, _, _ = SENSITIVE[name]
-    return scorer({"m": make()}, rows(*first, torch.tensor(last), batch_size=batch_size)).evaluate()
+    return scorer(
+        {"m": make()}, rows(*first, torch.tensor(last), batch_size=batch_size), split_check=split_check
+    ).evaluate()
 
 
 @pytest.mark.parametrize("name", SENSITIVE)
-def test_metric_is_refused_just_where_the_split_would_change_its_score(pools, name):
+def test_a_metric_that_depends_on_some_splits_gets_whole_batches(pools, name):
     make, first, harmless, harmful = SENSITIVE[name]
 
     def plain(last, batch_size):
@@ -305,7 +307,8 @@ def test_metric_is_refused_just_where_the_split_would_change_its_score(pools, na
         return pytest.approx(flat("m", metric.compute()), nan_ok=True)
 
     assert plain(harmful, 2).expected != plain(harmful, 4)
-    for message in pools[2].run(refusal, evaluate_sensitive, name, harmful, 4):
-        assert message.startswith("metric 'm' cannot give the score of one process")
+    for message in pools[2].run(refusal, evaluate_sensitive, name, harmful, 4, "error"):
+        assert "in metric 'm'" in message
+    assert pools[2].run(evaluate_sensitive, name, harmful, 4) == [plain(harmful, 4)] * 2
     assert pools[2].run(evaluate_sensitive, name, harmless, 4) == [plain(harmless, 4)] * 2
     assert pools[2].run(evaluate_sensitive, name, harmful, 1) == [plain(harmful, 1)] * 2

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torchmetrics import CatMetric, CriticalSuccessIndex, MeanMetric, Metric, MetricCollection, SumMetric
+from torchmetrics import CatMetric, MeanMetric, Metric, MetricCollection, SumMetric
 from torchmetrics.aggregation import RunningMean
 from torchmetrics.classification import BinaryAccuracy, BinaryPrecision, BinaryRecall
-from torchmetrics.image import PeakSignalNoiseRatioWithBlockedEffect, StructuralSimilarityIndexMeasure
 from torchmetrics.wrappers import BootStrapper, MetricTracker
 
 from tests.evaluation.harness import refusal, rows, scorer, update_all
@@ -292,9 +291,6 @@ def test_calling_or_computing_a_metric_in_eval_step_does_not_communicate(pools):
 NOT_BUILT = {
     "window": (lambda: {"m": 1 + RunningMean()}, "metric 'm'", "RunningMean keeps only its latest updates"),
     "bootstrap": (lambda: {"m": BootStrapper(MeanMetric())}, "metric 'm'", "BootStrapper"),
-    "ssim": (lambda: MetricCollection({"m": StructuralSimilarityIndexMeasure()}), "metric 'm'", "Give it a data_range"),
-    "psnrb": (lambda: {"m": PeakSignalNoiseRatioWithBlockedEffect(1.0)}, "metric 'm'", "for each batch"),
-    "sequences": (lambda: {"m": CriticalSuccessIndex(0.5, keep_sequence_dim=1)}, "metric 'm'", "for each batch"),
     "class": (lambda: {"m": MeanMetric}, "metric 'm' is the class MeanMetric", "instance"),
     "function": (lambda: {"m": lambda x: x}, "metric 'm' is a function", "torchmetrics.Metric"),
     "tracker": (lambda: {"m": MetricTracker(MeanMetric(), maximize=True)}, "metric 'm' is a MetricTracker"),
@@ -367,31 +363,34 @@ class MeanOfBatches(Metric):
 
 
 LOGITS = torch.tensor([-3.0, 2.0, 0.2, 0.3] * 5)
+# A metric, how it is updated, and whether its score then depends on the split.
 USES = {
-    "batch means": (MeanMetric, lambda metric, values: metric.update(values.mean()), "or a weight"),
-    "own batch means": (MeanOfBatches, lambda metric, values: metric.update(values), "count the samples"),
-    "list of batch means": (CatMetric, lambda metric, values: metric.update(values.mean()), "for each sample"),
-    "logits": (BinaryAccuracy, lambda metric, values: metric.update(values, values > 0), "sigmoid"),
-    "weighted means": (MeanMetric, lambda metric, values: metric.update(values.mean(), len(values)), None),
-    "one call for each sample": (MeanOfBatches, lambda metric, values: [metric.update(x) for x in values], None),
-    "probabilities": (BinaryAccuracy, lambda metric, values: metric.update(values.sigmoid(), values > 0), None),
+    "batch means": (MeanMetric, lambda metric, values: metric.update(values.mean()), True),
+    "own batch means": (MeanOfBatches, lambda metric, values: metric.update(values), True),
+    "list of batch means": (CatMetric, lambda metric, values: metric.update(values.mean()), True),
+    "logits": (BinaryAccuracy, lambda metric, values: metric.update(values, values > 0), True),
+    "weighted means": (MeanMetric, lambda metric, values: metric.update(values.mean(), len(values)), False),
+    "one call for each sample": (MeanOfBatches, lambda metric, values: [metric.update(x) for x in values], False),
+    "probabilities": (BinaryAccuracy, lambda metric, values: metric.update(values.sigmoid(), values > 0), False),
 }
 
 
-def warnings_about(use):
+def evaluate_use(use, split_check):
     make, update, _ = USES[use]
+
+    def on_batch(trainer, batch):
+        update(trainer.metrics["m"], *batch)
+
     with collected_warnings() as heard:
-        trainer = scorer({"m": make()}, rows(LOGITS), lambda trainer, batch: update(trainer.metrics["m"], *batch))
+        trainer = scorer({"m": make()}, rows(LOGITS), on_batch, split_check=split_check)
         trainer.evaluate()
-        trainer.evaluate()
-    return heard
+        return trainer.evaluate(), heard
 
 
 @pytest.mark.parametrize("use", USES)
-def test_updates_that_depend_on_the_split_get_one_warning(pools, use):
-    first, second = pools[2].run(warnings_about, use)
-    cure = USES[use][2]
-    assert [cure in text and "metric 'm' depends on the number of ranks" in text for text in first] == [True] * bool(
-        cure
-    )
-    assert second == pools[1].run(warnings_about, use)[0] == []
+def test_updates_that_depend_on_the_split_get_one_warning_or_are_cured(pools, use):
+    (_, first), (_, second) = pools[2].run(evaluate_use, use, "warn")
+    assert ["metric 'm'" in text for text in first] == [True] * USES[use][2]
+    ((alone, heard),) = pools[1].run(evaluate_use, use, "warn")
+    assert second == heard == []
+    assert pools[2].run(evaluate_use, use, "cure") == [(pytest.approx(alone), [])] * 2

@@ -1,4 +1,4 @@
-"""A mean is named unless its weight is its own count, and a correlation needs no second sample on a rank."""
+"""A mean has the score of one process whatever its weight, and a correlation needs no second sample on a rank."""
 
 import pytest
 import torch
@@ -71,13 +71,13 @@ class Average(Metric):
         return self.total / self.count
 
 
-def evaluate(use, kind, inference):
+def evaluate(use, kind, inference, split_check):
     def on_batch(trainer, batch):
         with torch.inference_mode(inference), torch.no_grad():
             trainer.metrics["m"].update(*USES[use](*batch))
 
     with collected_warnings() as heard:
-        scores = scorer({"m": kind()}, rows(LOGITS, LABELS, batch_size=7), on_batch).evaluate()
+        scores = scorer({"m": kind()}, rows(LOGITS, LABELS, batch_size=7), on_batch, split_check=split_check).evaluate()
     return scores["m"], heard
 
 
@@ -93,13 +93,15 @@ def on_one_process(use):
     + [(use, *how) for use in USES if use.startswith("token loss") for how in ((Average, False), (MeanMetric, True))],
 )
 def test_a_mean_is_named_exactly_where_the_score_differs_from_one_process(ranks, use, kind, inference):
-    score, heard = ranks.run(evaluate, use, kind, inference)[0]
-    if score == pytest.approx(on_one_process(use), rel=1e-5):
+    expected = pytest.approx(on_one_process(use), rel=1e-5)
+    score, heard = ranks.run(evaluate, use, kind, inference, "warn")[0]
+    if score == expected:
         assert heard == []
     else:
         (warning,) = heard
-        assert "metric 'm' depends on the number of ranks" in warning
-        assert "weight=(labels != -100).sum()" in warning
+        assert "the score depends on how the batches of val_loader are split" in warning
+        assert "of metric 'm'" in warning
+        assert ranks.run(evaluate, use, kind, inference, "cure")[0] == (expected, [])
 
 
 def correlations():

@@ -1,8 +1,8 @@
 """The metrics through one evaluation: updated on each rank, then merged and computed once."""
 
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from numbers import Real
 from types import MappingProxyType
@@ -14,11 +14,13 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from safedist._data.parts import Part
-from safedist._evaluation.divisors import Divisors
+from safedist._evaluation.collecting import gather_in_order
+from safedist._evaluation.directions import members
 from safedist._evaluation.internals import reset, take_over
 from safedist._evaluation.merging import merge
-from safedist._evaluation.misuse import Usage, UsageWatch, refuse_if_batch_dependent
+from safedist._evaluation.misuse import known_dependence, refuse_if_order_counts, watching_for_logits
 from safedist._evaluation.recording import Recording, Share
+from safedist._parallel.forward_pass import current_pass
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.randomness import seed_streams
@@ -29,9 +31,17 @@ MOST_SCORES = 100_000
 Metrics = Mapping[str, Any] | MetricCollection
 
 
-class Tally:
-    def __init__(self, metrics: Metrics) -> None:
-        self.concerns: list[str] = []
+class Scoring:
+    """The work of `evaluate` on one set."""
+
+    subject = "the score"
+
+    def __init__(
+        self, metrics: Metrics, eval_step: Callable[[Any], Any], describe: Callable[[Any, Any], list[Any]] | None
+    ) -> None:
+        self.idle: list[str] = []
+        """The metrics that no rank has updated."""
+        self._eval_step, self._describe = eval_step, describe
         self._members = dict(sorted(members(metrics), key=lambda member: member[0]))
         self._order = [name for name, _ in members(metrics)]
         trees = {name: take_over(member) for name, member in self._members.items()}
@@ -39,13 +49,13 @@ class Tally:
         self._metrics = list({id(metric): metric for tree in trees.values() for metric in tree}.values())
         places = {id(metric): place for place, metric in enumerate(self._metrics)}
         self._places = {name: [places[id(metric)] for metric in tree] for name, tree in trees.items()}
-        self._reset()
-        self._recordings = [Recording(metric) for metric in self._metrics]
-        self._watches = [
-            UsageWatch(*pair) for pair in zip(self._names(), self._metrics, strict=True) if world.size() > 1
-        ]
-        self._merged: set[int] = set()
-        self._divisors: Divisors | None = None
+        self._named = list(zip(self._names(), self._metrics, strict=True))
+        self.roots = [eval_step, *self._metrics]
+        habits = ((name, type(metric).__name__, known_dependence(metric)) for name, metric in self._named)
+        self.known_dependence = next(
+            (f"{kind} in metric {name!r} {habit}" for name, kind, habit in habits if habit), None
+        )
+        self._had_logits: list[set[bool]] = [set() for _ in self._metrics]
 
     def _names(self) -> list[str]:
         """For each metric, the name of the first member that it is part of."""
@@ -57,36 +67,50 @@ class Tally:
         """Frees the metrics' states at its end."""
         with ExitStack() as stack:
             stack.callback(self._reset)
-            for watch in self._watches:
-                stack.enter_context(watch.watching())
+            for metric, seen in zip(self._metrics, self._had_logits, strict=True):
+                stack.enter_context(watching_for_logits(metric, seen))
             yield
-
-    def watching_batch(self) -> AbstractContextManager[object]:
-        """Surrounds each `eval_step`."""
-        self._divisors = Divisors() if any(watch.needs_divisors for watch in self._watches) else None
-        return self._divisors or nullcontext()
 
     def _reset(self) -> None:
         for metric in self._metrics:
             reset(metric)
 
-    def note_batch(self, number: int, part: Part) -> None:
+    def begin(self) -> None:
+        self._reset()
+        self._recordings = [Recording(metric) for metric in self._metrics]
+        self._merged: set[int] = set()
+        self._descriptions: list[tuple[int, list[Any]]] = []
+
+    def take(self, number: int, part: Part, call: Callable[[Callable[[Any], Any]], Any]) -> None:
+        result = call(self._eval_step)
         for recording in self._recordings:
             recording.note_batch(number)
-        for watch in self._watches:
-            watch.note_batch(number, part, self._divisors)
+        if self._describe and current_pass().mode != "rehearsal":
+            self._descriptions.append((number, self._describe(part.batch, result)))
 
-    def scores(self) -> dict[str, float]:
+    def outcome(self) -> dict[tuple[str, int], Any]:
+        """Whole batches would not help a state that cannot be merged, so such states are left out."""
+        return {
+            (f"the state {state!r} of metric {name!r}", place): getattr(recording.metric, state)
+            for place, ((name, _), recording) in enumerate(zip(self._named, self._recordings, strict=True))
+            for state in recording.mergeable_states
+        }
+
+    def finish(self) -> tuple[dict[str, float], list[Any] | None]:
+        """Returns the scores, and the items of `describe`."""
+        scores = self._scores()
+        self._reset()
+        return scores, self._describe and [item for own in gather_in_order(self._descriptions) for item in own]
+
+    def _scores(self) -> dict[str, float]:
         """The same numbers, or the same error, on every rank."""
-        shares, usages = self._gather()
-        for watch, by_rank in zip(self._watches, zip(*usages, strict=True), strict=True):
-            self.concerns += watch.concerns(by_rank)
+        shares, self.idle = self._gather(), []
         results: dict[str, dict[str, float] | str] = {}
         for name, places in self._places.items():
             # update() may set attributes that compute() needs, so the work falls to a rank that has updated.
             updated = [sum(own[place] is not None for place in places) for own in shares]
             if not any(updated):
-                self.concerns.append(f"eval_step never updated metric {name!r}, so it has no score.")
+                self.idle.append(name)
             elif updated.index(max(updated)) == world.rank():
                 results[name] = self._compute(name, shares)
         # States that outlive the reset must be whole on every rank. Whichever rank computes has named any fault.
@@ -98,14 +122,19 @@ class Tally:
             results |= others
         return _joined({name: results[name] for name in self._order if name in results})
 
-    def _gather(self) -> tuple[Sequence[list[Share | None]], Sequence[list[Usage]]]:
+    def _gather(self) -> Sequence[list[Share | None]]:
         layout = ", ".join(f"{name} ({type(member).__name__})" for name, member in self._members.items())
-        own = (layout, [recording.share() for recording in self._recordings], [w.usage() for w in self._watches])
-        layouts, shares, usages = zip(*gather_objects("the metrics' states", own), strict=True)
+        own = (layout, [recording.share() for recording in self._recordings], self._had_logits)
+        layouts, shares, logits = zip(*gather_objects("the metrics' states", own), strict=True)
         if len(set(layouts)) > 1 or len(set(map(len, shares))) > 1:
             table = table_by_ranks([layout or "none" for layout in layouts])
             raise SafedistError(f"the ranks have different metrics.\n{table}\nBuild the same ones on every rank.")
-        return shares, usages
+        for (name, _), seen in zip(self._named, zip(*logits, strict=True), strict=True):
+            if len(set().union(*seen)) > 1:
+                self.known_dependence = (
+                    f"metric {name!r} is given logits, and takes them for probabilities where all lie between 0 and 1"
+                )
+        return shares
 
     def _merge(self, place: int, shares: Sequence[Sequence[Share | None]]) -> None:
         updates = [share for own in shares if (share := own[place])]
@@ -166,10 +195,8 @@ def _numbers(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, float]]:
         )
 
 
-def adopt(metrics: Metrics | None, device: torch.device) -> Metrics:
+def adopt(metrics: Metrics, device: torch.device) -> Metrics:
     """The metrics as `eval_step` sees them: on the device, and local to this rank."""
-    if metrics is None:
-        metrics = {}
     if not isinstance(metrics, Mapping | MetricCollection):
         raise SafedistError(
             f"metrics is a {type(metrics).__name__}. Give a mapping from name to metric, such as "
@@ -187,14 +214,5 @@ def adopt(metrics: Metrics | None, device: torch.device) -> Metrics:
     if world.size() > 1:
         for name, member in members(metrics):
             for metric in take_over(member):
-                refuse_if_batch_dependent(name, metric)
+                refuse_if_order_counts(name, metric)
     return metrics if isinstance(metrics, MetricCollection) else MappingProxyType(dict(metrics))
-
-
-def members(metrics: Metrics, prefix: str = "") -> Iterator[tuple[str, Metric]]:
-    """Each metric that is computed by itself. A collection stands for its members."""
-    for name, metric in metrics.items():
-        if isinstance(metric, MetricCollection):
-            yield from members(metric, f"{prefix}{name}/")
-        else:
-            yield f"{prefix}{name}", metric
