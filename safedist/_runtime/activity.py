@@ -2,7 +2,7 @@
 
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -37,6 +37,8 @@ class Activity:
     """What to do about a rank that is stuck in this phase."""
     is_compiling: bool = False
     """All ranks compile at the same step, and one may take minutes longer than another."""
+    observer: Any = None
+    """In a step that is timed or traced, it gets `enter(name)` and `leave()` for each phase. A wait has no name."""
     latest_work: Any = None
     awaited: Collective | None = None
     collectives_entered: dict[str, int] = field(default_factory=dict)
@@ -56,6 +58,8 @@ now = Activity()
 @contextmanager
 def phase(name: str | None, advice: str = "") -> Iterator[None]:
     outer, now.phase, now.advice = (now.phase, now.advice), name, advice
+    if observer := now.observer:
+        observer.enter(name)
     try:
         yield
     except BaseException as error:
@@ -64,6 +68,19 @@ def phase(name: str | None, advice: str = "") -> Iterator[None]:
         raise
     finally:
         now.phase, now.advice = outer
+        if observer:
+            observer.leave()
+
+
+def wait_for(function: Callable[[], Any]) -> Any:
+    """Calls a function that waits for the device or for other ranks, so that its time is not taken for work."""
+    if not (observer := now.observer):
+        return function()
+    observer.enter(None)
+    try:
+        return function()
+    finally:
+        observer.leave()
 
 
 def activity_of(error: BaseException) -> str | None:

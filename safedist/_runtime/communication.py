@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from safedist._runtime import world
-from safedist._runtime.activity import Collective, now
+from safedist._runtime.activity import Collective, now, wait_for
 from safedist._runtime.failures import PeerLostError, is_lost_connection
 from safedist._runtime.randomness import CPU
 from safedist._runtime.world import Purpose
@@ -144,7 +144,7 @@ def finish(collective: Collective) -> None:
     work = now.latest_work = collective.work
     now.awaited = collective
     try:
-        work.wait()
+        wait_for(work.wait) if now.observer else work.wait()
     except RuntimeError as error:
         if not is_lost_connection(error):
             raise
