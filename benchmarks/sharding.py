@@ -55,11 +55,11 @@ def peak(shard: str, steps: int, folder: str, turn: Turn) -> None:
     turn.report(megabytes("VmHWM") - idle)
 
 
-def peaks(shard: str) -> list[list[float]]:
+def peaks(shard: str, resumes: bool) -> list[list[float]]:
     """Of each rank: in a run with its checks and checkpoints, and in one that resumes it."""
     found = []
     with tempfile.TemporaryDirectory() as folder:
-        for steps in (4, 5):
+        for steps in (4, 5) if resumes else (3,):
             with closing(Job(partial(peak, shard, steps, folder), RANKS)) as job:
                 found.append(job.receive())
     return found
@@ -95,19 +95,22 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--only", choices=["memory", "time"])
+    parser.add_argument("--short", action="store_true", help='only shard="model", with no resumption and 6 turns')
     options = parser.parse_args()
+    settings = ("none", "model") if options.short else SETTINGS
     baseline: list[float] = []
-    for shard in SETTINGS if options.only != "time" else ():
-        runs = peaks(shard)
-        each = list(map(max, *runs))
+    for shard in settings if options.only != "time" else ():
+        runs = peaks(shard, resumes=not options.short)
+        each = list(map(max, zip(*runs, strict=True)))
         baseline = baseline or each
         print(f"shard={shard}: MB of each rank, fresh and resumed: {[list(map(round, own)) for own in runs]}")
         # Without sharding, rank 0 also holds a copy of the checkpoint.
         fullest, emptiest = max(each) / max(baseline), max(each) / min(baseline)
         print(f"  {fullest:.3f} of the fullest rank without, and {emptiest:.3f} of the emptiest", flush=True)
     peers = {"optimizer": "ZeroRedundancyOptimizer", "model": "hand-written FSDP2"}
-    for shard, peer in peers.items() if options.only != "memory" else ():
+    for shard in settings[1:] if options.only != "memory" else ():
+        peer, steps = peers[shard], 6 if options.short else options.steps
         jobs = {"ours": partial(with_safedist, shard), peer: partial(by_hand, shard)}
-        ours, theirs = take_turns(jobs, RANKS, options.steps, warm_up=4).values()
+        ours, theirs = take_turns(jobs, RANKS, steps, warm_up=2 if options.short else 4).values()
         ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
         print(f"shard={shard} over {peer} ({statistics.median(theirs):.2f} s): {with_spread(ratios, '.3f')}")

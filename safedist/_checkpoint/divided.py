@@ -1,9 +1,8 @@
-"""The checkpoints of a run with `shard`. Every rank writes its share, so the training waits for the disk."""
+"""The checkpoints of a run with `shard`. A thread of every rank writes that rank's share."""
 
 import shutil
 import uuid
 from functools import partial, reduce
-from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,19 @@ from torch import nn
 from safedist._checkpoint import format
 from safedist._checkpoint.checkpointer import Capture, Checkpointer
 from safedist._checkpoint.folder import prune
-from safedist._checkpoint.format import Checkpoint, FileFacts
-from safedist._checkpoint.shares import Shares
+from safedist._checkpoint.format import Checkpoint
+from safedist._checkpoint.shares import Shares, StagedShares
 from safedist._checkpoint.tensor_files import in_file_order, stream_weights
-from safedist._checkpoint.values import Staging
 from safedist._checkpoint.weights import classes_of, split_state
 from safedist._compat import is_sharded
 from safedist._runtime import world
 from safedist._runtime.communication import broadcast_object, gather_objects, on_rank
 from safedist._runtime.drafts import UNFINISHED
-from safedist._runtime.notices import warn
 from safedist._wording import name_ranks
 from safedist.errors import SafedistError
 
 
 class DividedCheckpointer(Checkpointer):
-    _problem: str | None = None
-
     def begin(self, step: int, recipe: str | None, *, has_steps_left: bool) -> None:
         super().begin(step, recipe, has_steps_left=has_steps_left)
         mark = on_rank("marking the run folder", self._leave_mark)
@@ -50,14 +45,15 @@ class DividedCheckpointer(Checkpointer):
         return mark
 
     def save(self, capture: Capture) -> None:
-        self.report_failure()
+        # The copies are about to be used again, and so may the draft's name.
+        self.report_failure(wait=True)
         shares = Shares()
-        checkpoint = capture(partial(self._take_parts, shares))
-        weights = _take_weights(shares, checkpoint.weights, self._program.model, "model")
-        draft = format.draft_folder(self._run / "checkpoints", checkpoint.step)
-        self._problem = self._write_shares(checkpoint._replace(weights=weights), shares, draft)
+        live = capture(partial(self._take_parts, shares))
+        weights, rest = _take_weights(shares, live.weights, self._program.model, "model"), None
         if world.rank() == 0:
-            shutil.rmtree(draft, ignore_errors=True)
+            weights, state = self._staging.copy([weights, live.state], "rest")
+            rest = live._replace(weights=weights, state=state)
+        self._pending = self._thread.submit(self._write_shares, live.step, shares.staged(self._staging), rest)
 
     def _take_parts(self, shares: Shares, parts: dict[str, Any]) -> dict[str, Any]:
         optimizers = parts["optimizers"]
@@ -68,51 +64,35 @@ class DividedCheckpointer(Checkpointer):
             parts["ema"]["tensors"] = _take_weights(shares, parts["ema"]["tensors"], self._program.model, "ema")
         return shares.take(parts, "state")
 
-    def _write_shares(self, checkpoint: Checkpoint, shares: Shares, draft: Path) -> str | None:
-        """What went wrong, on every rank. The checkpoint gets its name only once all have written."""
-        files, problem = {}, None
+    def _write_shares(self, step: int, shares: StagedShares, rest: Checkpoint | None) -> str | None:
+        """Returns what went wrong. Rank 0 has the `rest`, and names the checkpoint only once all have written."""
+        draft = format.draft_folder(self._run / "checkpoints", step)
         try:
-            files = {name: format.describe(draft / name) for name in shares.write(draft)}
-        except OSError as error:
-            problem = self._failure(checkpoint.step, error)
-        everyones, problems = zip(*gather_objects("the shares' files", (files, problem)), strict=True)
-        if any(problems):
-            return next(filter(None, problems))
-        return on_rank("completing the checkpoint", lambda: self._complete(checkpoint, draft, reduce(or_, everyones)))
-
-    def _complete(self, checkpoint: Checkpoint, draft: Path, files: dict[str, FileFacts]) -> str | None:
-        try:
-            weights, state = Staging().copy([checkpoint.weights, checkpoint.state])
-            format.write_with_shares(checkpoint._replace(weights=weights, state=state), draft, files)
-            prune(self._run, self._program.config)
+            files = shares.write(draft)
+            if rest:
+                format.write_with_shares(rest, draft, files)
+                prune(self._run, self._program.config)
         except (OSError, RuntimeError) as error:
-            return self._failure(checkpoint.step, error)
+            return self._failure(step, error)
+        finally:
+            if rest:
+                shutil.rmtree(draft, ignore_errors=True)
         return None
-
-    def report_failure(self, *, wait: bool = False) -> None:
-        problem, self._problem = self._problem, None
-        if problem:
-            warn(problem)
-
-    def finish(self, average: nn.Module | None) -> None:
-        problem, self._problem = self._problem, None
-        if problem:
-            raise SafedistError(problem)
-        self.write_weights(average)
 
     def write_weights(self, average: nn.Module | None) -> None:
         """Rank 0 gets one whole tensor at a time."""
+        self.report_failure(wait=True)
         averages = {} if average is None else {format.AVERAGE: average}
         for file, model in {format.WEIGHTS: self._program.model, **averages}.items():
             weights = in_file_order(split_state(model)[0])
-            wholes = (value.clone() if is_sharded(value) else value for value in weights.values())
+            wholes = (value.detach().clone() if is_sharded(value) else value for value in weights.values())
             problem = None
             try:
                 if world.rank() == 0:
                     stream_weights(weights, wholes, self._run / file, classes_of(model))
             except OSError as error:
                 problem = self._unwritten(error)
-            # The other ranks give their rows, and need rank 0 to take them even if it has failed.
+            # The other ranks give their shards, and need rank 0 to take them even if it has failed.
             for _ in wholes:
                 pass
             if problem := broadcast_object("the weights' file", problem):

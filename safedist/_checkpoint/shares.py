@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
 
-from safedist._checkpoint.values import STORED, Stored, mapped
+from safedist._checkpoint.format import FileFacts, describe
+from safedist._checkpoint.values import STORED, Staging, Stored, mapped
 from safedist._compat import is_sharded, local
 from safedist._parallel.fsdp_tensor import bare
 from safedist._runtime import world
@@ -46,32 +48,66 @@ class Shares:
 
         return mapped(value, note)
 
-    def write(self, folder: Path) -> list[str]:
-        """Every rank calls this, and gets the names of its files, or the same OSError."""
-        sizes = gather_objects("the shares", {key: local(tensor).nbytes for key, tensor in self._tensors.items()})
-        files, filled = {}, 0
-        for own in sizes:
-            for key in (key for key in own if key not in files):
-                files[key], filled = filled // _BYTES_IN_A_FILE + 1, filled + own[key]
-        if not files:
-            return []
-        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
-        # The planner makes the copies.
-        writer.per_thread_copy_ahead = 0
-        try:
-            dcp.save(
-                self._tensors, storage_writer=writer, planner=_Planner(), process_group=world.own_group("control", CPU)
-            )
-        except dcp.CheckpointException as error:
-            raise OSError(next(iter(error.failures.values()))[0]) from None
-        return sorted(path.name for path in folder.glob(f"shard-{world.rank() + 1:05d}-*"))
+    def staged(self, staging: Staging) -> "StagedShares":
+        """Every rank calls this. The training may go on once it has returned."""
+        own = {key: (local(tensor).nbytes, is_sharded(tensor)) for key, tensor in self._tensors.items()}
+        everyones = gather_objects("the shares", own)
+        files, filled, loads, kept = {}, 0, [0] * world.size(), {}
+        for key, (size, is_shard) in {key: facts for theirs in everyones for key, facts in theirs.items()}.items():
+            files[key], filled = filled // _BYTES_IN_A_FILE + 1, filled + size
+            writer = min((rank for rank, theirs in enumerate(everyones) if key in theirs), key=loads.__getitem__)
+            loads[writer] += 0 if is_shard else size
+            if key in own and (is_shard or writer == world.rank()):
+                kept[key] = self._tensors[key]
+        return StagedShares(_Planner(kept, staging), files, world.rank(), world.own_group("checkpoints", CPU))
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    def resolve_data(self, write_item: Any) -> Any:
+    """It has made its plan, and its copies on the host, before the thread that writes starts."""
+
+    def __init__(self, tensors: dict[str, Tensor], staging: Staging) -> None:
+        super().__init__()
+        self.set_up_planner(tensors)
+        self._plan = super().create_local_plan()
         # safetensors takes no tensors that share memory, as tied weights do, or that are channels-last.
-        tensor: Any = super().resolve_data(write_item)
-        return tensor.to(CPU, memory_format=torch.contiguous_format, copy=True)
+        self._copies = staging.copy({key: local(own) for key, own in tensors.items()}, "shares", contiguous=True)
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return self._plan
+
+    def resolve_data(self, write_item: Any) -> Tensor:
+        return self._copies[write_item.index.fqn]
+
+
+@dataclass
+class StagedShares:
+    """A thread of every rank writes these, while the training goes on."""
+
+    planner: _Planner
+    files: dict[str, int]
+    rank: int
+    group: dist.ProcessGroup
+
+    def write(self, folder: Path) -> dict[str, FileFacts]:
+        """Returns the files of all ranks once they are on the disk, or raises an OSError on every rank."""
+        if not self.files:
+            return {}
+        writer = dcp.HuggingFaceStorageWriter(str(folder), self.files, save_distributed=True)
+        # Else it would copy ahead on a stream of the accelerator.
+        writer.per_thread_copy_ahead = 0
+        try:
+            dcp.save({}, storage_writer=writer, planner=self.planner, process_group=self.group)
+        except dcp.CheckpointException as error:
+            raise OSError(next(iter(error.failures.values()))[0]) from None
+        own: Any
+        try:
+            own = {path.name: describe(path) for path in sorted(folder.glob(f"shard-{self.rank + 1:05d}-*"))}
+        except OSError as error:
+            own = error
+        dist.all_gather_object(everyones := [own] * self.group.size(), own, group=self.group)
+        if errors := [theirs for theirs in everyones if isinstance(theirs, OSError)]:
+            raise errors[0]
+        return {name: facts for theirs in everyones for name, facts in theirs.items()}
 
 
 class _Reader(dcp.HuggingFaceStorageReader):

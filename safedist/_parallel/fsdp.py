@@ -21,7 +21,7 @@ from safedist._parallel.fsdp_block import Block, Progress, serve
 from safedist._parallel.fsdp_plan import BlockPlan, plan_blocks
 from safedist._parallel.fsdp_tensor import with_shard
 from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradients, total_norm
-from safedist._parallel.zero1 import Owned
+from safedist._parallel.zero1 import Zero1
 from safedist._runtime import world
 from safedist._runtime.communication import barrier, require_agreement, sum_in_place, taking_requests
 from safedist._wording import counted, listing
@@ -30,7 +30,7 @@ from safedist.errors import SafedistError
 _BETWEEN_PASSES = "between passes"
 
 
-class Sharded(Owned):
+class FullySharded(Zero1):
     divides_gradients = True
 
     def __init__(self, *arguments: Any) -> None:
@@ -44,8 +44,13 @@ class Sharded(Owned):
         self._gathered: dict[Tensor, Tensor] = {}
         self._checked: Inventory | None = None
         self._is_running = False
+        self.materialise: Callable[[dict[str, Tensor]], None] = lambda tensors: None
+        """It gives values to those of a block's parameters that are on the meta device."""
 
     # The start.
+
+    def waiting_parameters(self) -> set[Tensor]:
+        return {own for plan in plan_blocks(self._model, self._config).values() for own in plan.parameters.values()}
 
     def _move_to_device(self) -> None:
         """The blocks wait on the host until their first use, so the program may still copy or change them."""
@@ -72,12 +77,20 @@ class Sharded(Owned):
         shapes = {name: repr([list(p.shape) for p in plan.parameters.values()]) for name, plan in plans.items()}
         require_agreement("the blocks to shard", shapes, "Every rank must build the same model.")
         self._move_all_but(model, plans)
-        return [Block(name, plan, mesh, self._progress) for name, plan in plans.items()]
+        blocks = []
+        for name, plan in plans.items():
+            self.materialise(
+                {f"{name}.{path}".lstrip("."): own for path, own in plan.parameters.items() if own.is_meta}
+            )
+            blocks.append(Block(name, plan, mesh, self._progress))
+        return blocks
 
     def _shard(self, optimizers: Iterable[Optimizer], average: nn.Module | None) -> None:
         mesh = DeviceMesh.from_group(world.own_group("gradients", self._device), self._device.type)
         self._models_blocks = self._blocks_of(self._model, mesh)
         self._blocks = self._models_blocks + ([] if average is None else self._blocks_of(average, mesh))
+        # It holds the files open.
+        self.materialise = lambda tensors: None
         # Under one root, the blocks share their streams, and a block is gathered while the one before it runs.
         root = _Root(block.module for block in self._blocks)
         self._root = fully_shard(root, mesh=mesh, ignored_params={p for p in root.parameters() if not is_sharded(p)})
@@ -374,3 +387,6 @@ class _BlockReducer(Reducer):
         self._whole.hand_over(unused[:count])
         # Zeros are not None: weight decay would move a parameter that no rank used.
         take_gradients(own for own, is_unused in zip(self._sharded, unused[count:], strict=True) if is_unused)
+
+
+Sharded = FullySharded

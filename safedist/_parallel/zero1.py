@@ -72,7 +72,7 @@ class _Division(NamedTuple):
     messages: list[_Message]
 
 
-class Owned(Replicated):
+class Zero1(Replicated):
     divides_state = True
 
     def __init__(self, *arguments: Any) -> None:
@@ -174,3 +174,6 @@ class Owned(Replicated):
 
     def describe_state(self) -> str:
         return f"about 1/{world.size()} of the optimizer's state"
+
+
+Owned = Zero1

@@ -26,6 +26,12 @@ class Collective(NamedTuple):
     number: int
     """Among those of its group."""
     operation: str
+    is_nccl: bool = False
+
+    def is_done(self) -> bool:
+        # NCCL's is_completed asks the CUDA driver while it holds the GIL. Behind a stuck collective that call can
+        # block, and with it every thread. This future is completed by a thread of torch's own.
+        return self.work.get_future_result().done() if self.is_nccl else self.work.is_completed()
 
 
 @dataclass
@@ -39,13 +45,19 @@ class Activity:
     """All ranks compile at the same step, and one may take minutes longer than another."""
     observer: Any = None
     """In a step that is timed or traced, it gets `enter(name)` and `leave()` for each phase. A wait has no name."""
-    latest_work: Any = None
+    latest: Collective | None = None
     awaited: Collective | None = None
+    on_device: Collective | None = None
+    """The latest of NCCL that the device was told to wait for. The host goes on, and may block anywhere later."""
     collectives_entered: dict[str, int] = field(default_factory=dict)
     """For each of safedist's own groups."""
 
     def describe(self) -> str:
         return f"at step {self.step}, {self.phase or 'outside the trainer'}"
+
+    def unfinished(self, *, is_awaited: bool) -> Collective | None:
+        candidates = self.awaited if is_awaited else self.latest, self.on_device
+        return next((own for own in candidates if own and not own.is_done()), None)
 
     def details(self, frame: FrameType | None = None) -> str:
         """The user's own lines, and any advice."""

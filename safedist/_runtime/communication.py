@@ -1,6 +1,7 @@
 """Every collective that safedist issues goes through here, where the watchdog can see it."""
 
 import io
+import os
 import pickle
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -22,6 +23,8 @@ Value = TypeVar("Value")
 _HEADER_NUMBERS = 4
 _MOST_RANKS_TO_GATHER = 8
 _MOST_LINES = 6
+# With a blocking wait, torch starts no thread that watches NCCL's collectives.
+_NCCL_IS_WATCHED = all(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") == "0" for prefix in ("TORCH_", ""))
 # torch has renamed these since 2.11, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -122,8 +125,10 @@ def _launch(operation: Callable[..., Any], purpose: Purpose, device: torch.devic
     group = world.own_group(purpose, device)
     name = f"safedist {group.group_name}"
     number = now.collectives_entered[name] = now.collectives_entered.get(name, 0) + 1
-    work = now.latest_work = operation(*arguments, group=group, async_op=True)
-    return Collective(work, name, number, operation.__name__)
+    work = operation(*arguments, group=group, async_op=True)
+    is_nccl = device.type == "cuda" and _NCCL_IS_WATCHED and dist.get_backend(group) == "nccl"
+    now.latest = Collective(work, name, number, operation.__name__, is_nccl)
+    return now.latest
 
 
 def gather_shards(result: torch.Tensor, own: torch.Tensor) -> None:
@@ -141,10 +146,9 @@ def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Collective:
 
 
 def finish(collective: Collective) -> None:
-    work = now.latest_work = collective.work
-    now.awaited = collective
+    now.latest = now.awaited = collective
     try:
-        wait_for(work.wait) if now.observer else work.wait()
+        wait_for(collective.work.wait) if now.observer else collective.work.wait()
     except RuntimeError as error:
         if not is_lost_connection(error):
             raise
@@ -153,8 +157,10 @@ def finish(collective: Collective) -> None:
             "It failed, was killed, or left early. Every rank must call fit, evaluate and check, not rank 0 alone."
         ) from None
     # On a GPU, wait() only orders the streams, so the watchdog must go on looking at the work.
-    if work.is_completed():
-        now.latest_work = now.awaited = None
+    if collective.is_nccl:
+        now.on_device = collective
+    if collective.is_nccl or collective.is_done():
+        now.latest = now.awaited = None
 
 
 def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
@@ -264,7 +270,8 @@ def on_every_rank(label: str, action: Callable[[], Value]) -> Value:
 def copy_from_first_rank(tensors: Sequence[torch.Tensor], device: torch.device) -> None:
     if world.size() == 1:
         return
-    for tensor in tensors:
+    # One on the meta device gets its values when its block is sharded.
+    for tensor in (own for own in tensors if not own.is_meta):
         # Bytes travel whatever their dtype, and a dense copy whatever its strides.
         dense = tensor.detach().to(device).clone(memory_format=torch.contiguous_format)
         broadcast_in_place(bytes_of(dense), 0, "gradients")

@@ -36,7 +36,7 @@ class Wait(NamedTuple):
 
 
 def current_wait(frame: FrameType | None) -> Wait | None:
-    if (own := now.awaited) and not own.work.is_completed():
+    if own := now.unfinished(is_awaited=True):
         return _wait_in(own.group, own.operation)._replace(number=own.number, is_own=True)
     if frame is None or "wait" not in frame.f_code.co_names:
         return None

@@ -84,9 +84,8 @@ class Watchdog:
 
     def _current_wait(self) -> tuple[int, int] | None:
         """Numbers that stay the same while this rank is in one collective. Its frame would keep its tensors alive."""
-        work = now.latest_work
-        if work is not None and not work.is_completed():
-            return id(work), sum(now.collectives_entered.copy().values())
+        if collective := now.unfinished(is_awaited=False):
+            return id(collective.work), sum(now.collectives_entered.copy().values())
         frame = self._frame()
         if now.phase and frame and frame.f_code.co_filename.startswith(_TORCH_DISTRIBUTED):
             return id(frame), sum(map(operations_entered, all_groups()))

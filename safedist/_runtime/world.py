@@ -19,8 +19,8 @@ from safedist._runtime.rendezvous import meet, refuse_shared_devices
 from safedist._runtime.watchdog import Watchdog
 from safedist.errors import SafedistError
 
-Purpose = Literal["control", "hosts", "graph", "gradients"]
-"""The first two are for CPU tensors. "hosts" has the step's roll call, which is not waited for at once."""
+Purpose = Literal["control", "hosts", "checkpoints", "graph", "gradients"]
+"""The first three are for CPU tensors. "hosts" has the step's roll call, and "checkpoints" serves another thread."""
 # The watchdog ends a hang on our groups, with a report. The back end must not get there first.
 _NEVER = timedelta(days=7)
 
@@ -39,6 +39,7 @@ class _World:
             self.watchdog.stop()
         self.groups.clear()
         now.collectives_entered.clear()
+        now.on_device = None
 
 
 _world: _World | None = None
@@ -156,7 +157,9 @@ def own_group(purpose: Purpose, device: torch.device) -> dist.ProcessGroup:
         # A program that joined over another back end may have ranks that share a device.
         if device.type == "cpu" or (f"{device.type}:" in joined and backend not in joined):
             backend = "gloo"
-        groups[purpose, device.type] = dist.new_group(backend=backend, timeout=_NEVER)
+        # The watchdog follows only the main thread.
+        timeout = _outlast(_current().timeout_seconds) if purpose == "checkpoints" else _NEVER
+        groups[purpose, device.type] = dist.new_group(backend=backend, timeout=timeout)
     return groups[purpose, device.type]
 
 

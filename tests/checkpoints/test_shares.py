@@ -3,15 +3,17 @@
 import os
 import shutil
 import signal
+import threading
 from contextlib import chdir
+from unittest import mock
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from schedulefree import AdamWScheduleFree
 
-from safedist._checkpoint import tensor_files
+from safedist._checkpoint import shares, tensor_files
 from tests.checkpoints.runs import DiskFillsUp, Run, run, run_on_a_full_disk
 from tests.ranks import Ranks, own_rank
 from tests.run_folder import saved_steps
@@ -94,13 +96,13 @@ def finished(request, pools, tmp_path_factory):
 
 
 def test_each_rank_writes_a_share_and_nothing_runs_on_loading(finished):
-    folder, shares = finished[0] / "checkpoints/step-00000002", {}
+    folder, sizes = finished[0] / "checkpoints/step-00000002", {}
     for path in folder.glob("shard-*"):
         with safe_open(path, "pt") as file:
             moments = [file.get_tensor(key).numel() for key in file.keys() if key.endswith("exp_avg")]  # noqa: SIM118
-        shares[path.name[:11]] = sum(moments)
-    assert len(shares) == 3
-    assert 0 < min(shares.values()) <= max(shares.values()) < 0.6 * sum(shares.values())
+        sizes[path.name[:11]] = sum(moments)
+    assert len(sizes) == 3
+    assert 0 < min(sizes.values()) <= max(sizes.values()) < 0.6 * sum(sizes.values())
     assert {path.name for path in folder.iterdir() if path.suffix != ".safetensors"} == {"manifest.json", "state.pt"}
     assert torch.load(folder / "state.pt", weights_only=True)["progress"]["step"] == 2
 
@@ -128,10 +130,60 @@ def test_a_lost_share_falls_back_to_the_checkpoint_before(pools, tmp_path, finis
 
 
 def test_a_full_disk_costs_a_checkpoint_and_not_the_run(pools, tmp_path):
-    case = DiskFillsUp(output_dir=tmp_path, checkpoint_every=1, full_steps=(1,), steps=4, shard="model")
-    (warning,) = pools[2].run(run_on_a_full_disk, case)[0]["warnings"]
-    assert "the checkpoint of step 2 could not be written" in warning
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == [f"step-0000000{step}" for step in (1, 3, 4)]
+    # A write may last into the next step, but not into the one after that.
+    case = DiskFillsUp(output_dir=tmp_path, checkpoint_every=1, full_steps=(1, 2), steps=5, shard="model")
+    warnings = pools[2].run(run_on_a_full_disk, case)[0]["warnings"]
+    assert any("the checkpoint of step 2 could not be written" in warning for warning in warnings)
+    assert saved_steps(tmp_path)[-2:] == [4, 5] and 2 not in saved_steps(tmp_path)
+    assert not any((tmp_path / "checkpoints").glob(".writing-*"))
+
+
+def steps_taken_while_writing(case):
+    """The disk takes no share before the last step has been taken."""
+    trainer, has_ended, waits = case.trainer(), threading.Event(), []
+    trainer.after_step(lambda: trainer.step == case.steps and has_ended.set())
+    write = shares.StagedShares.write
+
+    def slowly(*arguments):
+        waits.append(has_ended.wait(20))
+        return write(*arguments)
+
+    with mock.patch.object(shares.StagedShares, "write", slowly):
+        trainer.fit()
+    return waits
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_training_goes_on_while_the_shares_are_written(pools, tmp_path, shard):
+    case = Stacked(output_dir=tmp_path, shard=shard, steps=3, checkpoint_every=2)
+    assert pools[2].run(steps_taken_while_writing, case) == [[True, True]] * 2
+    saved = Stacked(init_from=tmp_path / "checkpoints/step-00000002").trainer().model.state_dict()
+    assert_close(saved, Stacked(steps=2).expected())
+
+
+class OnMeta(Stacked):
+    def build_model(self):
+        with torch.device("meta"):
+            return super().build_model()
+
+
+@pytest.mark.parametrize(("ranks", "shard"), [(1, "none"), (2, "optimizer"), (3, "model")])
+def test_a_model_on_the_meta_device_starts_from_init_from(pools, tmp_path, ranks, shard):
+    start = {name: value.clone() for name, value in Stacked(norm=True).build_model().state_dict().items()}
+    save_file(start, file := tmp_path / "start.safetensors")
+    settings = {"norm": True, "samples": 23, "shard": shard, "ema_decay": 0.5, "output_dir": tmp_path / "run"}
+    pools[ranks].run(resume, OnMeta(init_from=file, steps=2, **settings))
+    file.unlink()
+    pools[ranks].run(resume, OnMeta(init_from=file, **settings))
+    assert_close(final_weights(tmp_path / "run"), Stacked(norm=True, samples=23).expected())
+
+
+def test_a_meta_tensor_that_init_from_lacks_is_named(pools, tmp_path):
+    start = {name: value.clone() for name, value in Stacked().build_model().state_dict().items()}
+    del start["blocks.1.gate.bias"]
+    save_file(start, file := tmp_path / "start.safetensors")
+    assert "has no values for blocks.1.gate.bias" in error_of(pools[2], OnMeta(init_from=file, shard="model"))
+    assert "Set init_from" in error_of(pools[2], OnMeta(shard="model"))
 
 
 def resume_in_own_folder(case):

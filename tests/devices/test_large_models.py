@@ -1,15 +1,19 @@
-"""A model that is larger than the simulated device."""
+"""Sharded models on an accelerator, and one that is larger than the simulated device."""
 
 import gc
 import io
+import time
 from contextlib import redirect_stderr
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.utils.data import DataLoader
 
-from tests.training.cases import Case, assert_close
+from safedist._runtime.activity import now
+from tests.training.blocks import Stacked
+from tests.training.cases import Case, assert_close, rows
 
 WIDTH, DEPTH = 96, 24
 WEIGHTS = 8 * DEPTH * WIDTH * WIDTH
@@ -51,6 +55,41 @@ def test_it_trains_saves_and_resumes_and_is_never_whole_on_a_device(simulated_po
         own = 8 * (DEPTH * (WIDTH + 3) * WIDTH // 3 + 5 * WIDTH // 3 + 2 * (WIDTH + 1))
         assert f"each rank holds {own / 1000:.1f} kB of the 1.8 MB of weights" in said
     assert_close(load_file(tmp_path / "model.safetensors"), Deep().expected())
+
+
+class Scored(Stacked):
+    """It starts on the meta device, where it has `init_from`."""
+
+    def build_model(self):
+        with torch.device("meta" if "init_from" in self.settings else "cpu"):
+            return super().build_model()
+
+
+def fit_and_collect(case):
+    """Rank 1 has no sample of the last batch."""
+    trainer = case.trainer()
+    trainer.fit()
+    loader = DataLoader(rows(7), 3)
+    outputs = trainer.collect(lambda batch: trainer.model(batch[0], batch[2]), loader)
+    # The watchdog must learn that the device has caught up, or it would take a long pause for a hang.
+    deadline = time.monotonic() + 10
+    while now.on_device and not now.on_device.is_done():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return outputs
+
+
+@pytest.mark.parametrize(
+    "settings", [{"gathers": True, "micro_batch_size": 3}, {"recompute": "Block", "ema_decay": 0.5}]
+)
+def test_a_sharded_model_from_the_meta_device_equals_the_plain_loop(accelerator, tmp_path, settings):
+    model, file = Stacked().build_model(), tmp_path / "start.safetensors"
+    save_file({name: value.clone() for name, value in model.state_dict().items()}, file)
+    where = {"device": accelerator.name, "output_dir": tmp_path / "run", "init_from": file, "checkpoint_every": 2}
+    outputs = accelerator.run(fit_and_collect, Scored(shard="model", steps=4, **where, **settings))[1]
+    model.load_state_dict(expected := Stacked(steps=4, **settings).expected())
+    assert_close(load_file(tmp_path / "run/model.safetensors"), expected)
+    torch.testing.assert_close(outputs, model(*rows(7).tensors[::2]), rtol=0, atol=1e-9)
 
 
 class DeepWithAdam(Deep):

@@ -6,11 +6,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from safedist import all_sum, process_group
+from tests import gpus
 from tests.ranks import CONTEXT, become_rank, free_port, kill_tree, rank_environment
 from tests.training.cases import Case, CaseTrainer, layers
 
@@ -22,12 +24,14 @@ class Dropping(Case):
     fault, steps, samples = None, 4, 21
 
     def model(self):
-        return layers(body=None, norm=nn.BatchNorm1d(4))
+        return layers(body=None, norm=nn.BatchNorm1d(4), **({"expert": None} if self.fault == "skipped_block" else {}))
 
     def loss(self, model, batch, step):
         hidden = model.body(batch[0])
         if not (self.fault == "layer_drop" and step == 2 and dist.get_rank() == 1):
             hidden = model.norm(hidden)
+        if self.fault == "skipped_block" and not (step == 2 and dist.get_rank() == 1):
+            hidden = model.expert(hidden)
         return hidden.square().mean()
 
 
@@ -55,6 +59,10 @@ class Trainer(CaseTrainer):
             dist.barrier()
         dist.all_reduce(torch.ones(1))
 
+    def barrier_alone(self):
+        if self.rank == 1:
+            dist.barrier()
+
     def both_receive(self):
         dist.recv(torch.ones(1), 1 - self.rank)
 
@@ -79,11 +87,14 @@ class Trainer(CaseTrainer):
         (handle or dist.all_reduce(torch.ones(1), async_op=True)).wait()
 
 
-def be_rank(environment, folder, fault):
+def be_rank(environment, folder, fault, settings):
     become_rank(environment, folder)
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     try:
-        trainer = Dropping(fault=fault).trainer(Trainer)
+        if settings.get("device") == "cuda":
+            gpus.join("nccl")
+        sharding = {"shard": "model", "shard_blocks": ["Linear"]} if fault == "skipped_block" else {}
+        trainer = Dropping(fault=fault, **sharding, **settings).trainer(Trainer)
         if fault == "fit_alone" and trainer.rank == 1:
             Path("fault").touch()
             dist.barrier()
@@ -102,12 +113,13 @@ CYCLES = {
     "wait_for_a_handle": (2, "hidden = model.norm(hidden)", "handle.wait()"),
     "unlike_collectives": (2, "dist.all_reduce(torch.ones(1))", "dist.barrier()"),
     "both_receive": (2, "dist.recv(", None),
+    "skipped_block": (2, "model.expert(hidden)", "Give shard_blocks only blocks that every rank calls"),
     "fit_alone": (2, "trainer.fit()", "dist.barrier()"),
 }
 SLOW_ONES = {"slow_root": 3, "slow_in_a_chain": 3, "slow_behind_a_handle": 2}
 
 
-def endings(root, sizes):
+def endings(root, sizes, **settings):
     """The jobs mostly wait, so they run side by side. For each: the statuses, stderr and seconds after the fault."""
     jobs, ended = {}, {}
     try:
@@ -115,7 +127,8 @@ def endings(root, sizes):
             (root / fault).mkdir()
             port = free_port()
             places = [rank_environment(rank, size, port) for rank in range(size)]
-            jobs[fault] = [CONTEXT.Process(target=be_rank, args=(place, root / fault, fault)) for place in places]
+            arguments = root / fault, fault, settings
+            jobs[fault] = [CONTEXT.Process(target=be_rank, args=(place, *arguments)) for place in places]
             for rank in jobs[fault]:
                 rank.start()
         deadline = time.monotonic() + 120
@@ -144,6 +157,18 @@ def test_cycles_are_named_within_seconds_with_each_ranks_line(tmp_path):
         first, _, second = report.partition("\n  rank 1: ")
         assert words[0] in first and "waiting in a collective" in first, report
         assert words[1] is None or words[1] in second, report
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("fault", "words"), [("barrier_alone", "dist.barrier()"), ("skipped_block", "Give shard_blocks only blocks")]
+)
+def test_under_nccl_both_ranks_give_their_lines(tmp_path, fault, words):
+    statuses, stderr, _ = endings(tmp_path, {fault: 2}, device="cuda", timeout_seconds=20)[fault]
+    first, _, second = stderr.rpartition("SafedistError:")[2].partition("\n  rank 1: ")
+    assert statuses == [1, 1] and "did not answer" not in stderr, stderr
+    assert "super().train_step(batches)" in first or "trainer.fit()" in first, stderr
+    assert words in second, stderr
 
 
 def test_ranks_in_different_collectives_that_wait_for_a_slow_one_are_left_alone(tmp_path):
