@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from safedist._checks.modules import modules_that_take_hooks, owner_of
-from safedist._data.parts import tensors_in
+from safedist._data.walking import tensors_in
 from safedist._parallel.backward_pass import backward
 from safedist._parallel.strategy import take_gradients
 from safedist._runtime.communication import gather_objects
-from safedist._step.micro_batches import pieces
+from safedist._step.micro_batches import micro_batches
 from safedist._step.program import Program
 from safedist._step.rehearsal import rehearsing, uncompiled
 from safedist._step.window import Window
@@ -35,7 +35,7 @@ def explain_divergence(window: Window) -> SafedistError:
     # The scale has already been halved.
     scale = window.scaler.fp16_scale * 2 if window.precision == "fp16" else 1.0
     with rehearsing(window), uncompiled(), _watching(window.program, symptoms):
-        for part in pieces(window, plan.reading):
+        for part in micro_batches(window, plan.reading):
             facts = [] if _is_finite(part.batch) else ["the batch itself holds NaN or infinity"]
             with window.forward(part, plan.reading) as terms:
                 for key in plan.terms:

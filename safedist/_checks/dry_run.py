@@ -17,7 +17,7 @@ from safedist._parallel.forward_pass import Exchange, current_pass
 from safedist._parallel.strategy import take_gradients
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects
-from safedist._step.micro_batches import learn_side_effects, pieces
+from safedist._step.micro_batches import learn_side_effects, micro_batches
 from safedist._step.optimizers import refuse_foreign_tensors
 from safedist._step.plan import Plan
 from safedist._step.rehearsal import rehearsing, uncompiled
@@ -112,7 +112,7 @@ def dry_run(window: Window) -> tuple[Plan, Observation]:
 def _observe(parameters: dict[str, nn.Parameter], window: Window) -> Observation:
     own, merged = Observation(trained=set(parameters)), Observation()
     with rehearsing(window), uncompiled():
-        for part in pieces(window, Reading()):
+        for part in micro_batches(window, Reading()):
             observed = _observe_part(parameters, window, part)
             if part.samples:
                 own.absorb(observed)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from safedist._compat import Inventory, copy_all
-from safedist._runtime.holdings import is_writable
+from safedist._runtime.saved_state import is_writable
 
 _layout_of = attrgetter("dtype", "shape")
 

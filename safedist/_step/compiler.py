@@ -78,13 +78,13 @@ class CompiledLoss:
             torch.compiler.cudagraph_mark_step_begin()
 
     @contextmanager
-    def keeping_gradients(self, piece: Part) -> Iterator[None]:
+    def keeping_gradients(self, part: Part) -> Iterator[None]:
         """Around a backward pass. A first gradient lies in the graph's memory, which the next batch would reuse."""
-        new = [] if piece.ends_window or not self.backend.replays else [p for p in self._trained if p.grad is None]
+        new = [] if part.ends_window or not self.backend.replays else [p for p in self._trained if p.grad is None]
         yield
         for parameter in (own for own in new if own.grad is not None):
             parameter.grad = parameter.grad.clone()  # type: ignore[union-attr]
-        if self.backend.replays and not piece.ends_window:
+        if self.backend.replays and not part.ends_window:
             torch.compiler.cudagraph_mark_step_begin()
 
     def misses_in(self, passes: list[ForwardPass]) -> tuple[bool, bool]:

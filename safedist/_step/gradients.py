@@ -178,11 +178,11 @@ class CombinedGradients(Gradients):
                 f"combine was given a matrix of shape {list(matrix.shape)} and returned {got}.\n"
                 "Return a vector with one value for each column."
             )
-        for parameter, piece in zip(
+        for parameter, values in zip(
             parameters, vector.detach().split([_real(p).numel() for p in parameters]), strict=True
         ):
             parameter.grad = torch.empty_like(parameter)
-            _real(parameter.grad).copy_(piece.view(_real(parameter).shape))
+            _real(parameter.grad).copy_(values.view(_real(parameter).shape))
         return True
 
 

@@ -11,10 +11,10 @@ from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.signals import Requests
 from safedist._step.compiler import CompiledLoss
-from safedist._step.gradient_cache import Alone
+from safedist._step.gradient_cache import EmptyCache
 from safedist._step.gradients import Gradients
 from safedist._step.ledger import Ledger
-from safedist._step.micro_batches import fitting_in_memory, pieces
+from safedist._step.micro_batches import fitting_in_memory, micro_batches
 from safedist._step.roll_call import Attendance, Flags, Message, RollCall, call_roll, read_roll
 from safedist._step.weighting import Weighting
 from safedist._step.window import OffRouteError, Window
@@ -44,14 +44,14 @@ class Summation:
         try:
             with fitting_in_memory(window) as attempt:
                 self.weighting.count_first()
-                for piece in pieces(window, plan.reading):
-                    with running.forward(piece, plan.reading, route=self._route_for(piece)) as terms:
+                for part in micro_batches(window, plan.reading):
+                    with running.forward(part, plan.reading, route=self._route_for(part)) as terms:
                         self.passes.append(current_pass())
                         before_backward()
-                        weighted = self.weighting.weigh(piece, terms)
-                        is_last = piece.ends_window and may_send
+                        weighted = self.weighting.weigh(part, terms)
+                        is_last = part.ends_window and may_send
                         self._message = self._call_roll() if is_last else None
-                        with compiled.keeping_gradients(piece) if compiled else nullcontext():
+                        with compiled.keeping_gradients(part) if compiled else nullcontext():
                             self.gradients.backward(weighted, is_last=is_last and plan.overlaps and not compiled)
                     del terms, weighted
         except OffRouteError as error:
@@ -70,12 +70,12 @@ class Summation:
             self.ledger = Ledger(self.window, self.weighting, roll.terms, is_void=self._is_late)
             self.ledger.enter_norm(self.gradients.wait(lambda: self.weighting.correction(self.ledger.count_of)))
 
-    def _route_for(self, piece: Part) -> Route | None:
+    def _route_for(self, part: Part) -> Route | None:
         """On the CPU a message between the hosts holds nothing up, and gives a better account of a fault."""
         ranks, plan, device = world.size(), self.window.plan, self.window.device
-        if piece.relay or self.window.is_whole or not (self.compiled or (ranks > 1 and device.type != "cpu")):
+        if part.relay or self.window.is_whole or not (self.compiled or (ranks > 1 and device.type != "cpu")):
             return None
-        each, extra = divmod(piece.total, ranks)
+        each, extra = divmod(part.total, ranks)
         sizes = (each + 1,) * extra + (each,) * (ranks - extra)
         group = world.own_group("graph", device).group_name if ranks > 1 else ""
         return Route(group, world.rank(), sizes, plan.exchanges, plan.is_regular)
@@ -94,7 +94,7 @@ class Summation:
 
     def _lacks_gradient_cache(self) -> bool:
         """Whether a micro-batch has called all_gather or all_sum, and got only its own rows."""
-        return any(type(own.relay) is Alone and own.relay.seen for own in self.passes)
+        return any(type(own.relay) is EmptyCache and own.relay.seen for own in self.passes)
 
     def _with_news(self, roll: RollCall) -> RollCall:
         if not roll.flags.has_news:

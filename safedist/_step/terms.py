@@ -50,7 +50,7 @@ class Term(NamedTuple):
 class Terms(dict[TermKey, Term]):
     def __init__(self) -> None:
         self.carried: dict[TermKey, Tensor] = {}
-        """In a piece: what takes a term's gradient from the other pieces into this one. Its value means nothing."""
+        """What takes a term's gradient from the other micro-batches into this one. Its value means nothing."""
 
     def roots(self, key: TermKey, scale: float = 1.0) -> list[Tensor]:
         """For a backward pass that only asks where the term's gradient goes."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from safedist._data.parts import Part
 from safedist._runtime import world
 from safedist._runtime.communication import proceed_together, sum_in_place
-from safedist._step.micro_batches import is_cut, pieces
+from safedist._step.micro_batches import is_cut, micro_batches
 from safedist._step.rehearsal import rehearsing
 from safedist._step.terms import Term, TermKey, Terms
 from safedist._step.window import Window
@@ -42,7 +42,7 @@ class Weighting:
         window, plan = self._window, self._window.plan
         if self.divided and not self._is_single and not self.is_provisional:
             with rehearsing(window):
-                counts = [self._count(piece) for piece in pieces(window, plan.reading, with_gradients=False)]
+                counts = [self._count(part) for part in micro_batches(window, plan.reading, with_gradients=False)]
                 # A rank with more micro-batches may still need this one's shards.
                 proceed_together()
             self._share_counts(torch.stack(counts).sum(0))
