@@ -57,6 +57,11 @@ class _Origin(Origin):
     samples: Samples | None = None
     """This rank's, if the dataset could not give them again."""
 
+    @property
+    def indices(self) -> list[Any]:
+        """Returns those of the global batch, which the message on a skipped step names."""
+        return self.value[0]
+
 
 class _PartLoader(StandIn):
     def __len__(self) -> int:
