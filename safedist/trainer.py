@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from safedist._checks.gradient_map import GradientMap
 from safedist._checks.inspector import Inspector
 from safedist._checks.leaks import LeakWatch
+from safedist._checks.steps import Watcher
 from safedist._evaluation.directions import members, sources_of
 from safedist._evaluation.evaluator import Evaluator
 from safedist._evaluation.model_state import eval_mode, without_tf32
@@ -23,7 +24,7 @@ from safedist._run.loop import Loop
 from safedist._run.settings import choose_monitor_mode
 from safedist._run.setup import start_run
 from safedist._run.state import RunState
-from safedist._run.stepper import Stepper, Watcher
+from safedist._run.stepper import Stepper
 from safedist._runtime import world
 from safedist._runtime.signals import Requests
 from safedist._step.update import Updater
@@ -68,8 +69,11 @@ class SafeTrainer:
         choose_monitor_mode(state.config, self.metrics)
         if val_loader is not None:
             self.__evaluator.open(val_loader, "val_loader", keep=True)
-        self.__stepper, self.__updater = Stepper(state), Updater(state.plans, requests, journal, state.average)
-        self.__inspector = Inspector(state, self.__stepper, journal, requests, self.__evaluator.feeds.values())
+        self.__stepper, self.__updater = Stepper(state, journal), Updater(state.plans, requests, journal, state.average)
+        self.__inspector = Inspector(
+            state.program, state.plans, self.__stepper, journal, self.__evaluator.feeds.values()
+        )
+        self.__updater.must_check = self.__inspector.must_check
         self.__loop = Loop(state, self.__stepper, self.__updater, journal, requests)
         state.streams.start()
 
@@ -176,7 +180,7 @@ class SafeTrainer:
         self.__loop.follow_loader()
         progress = self.__state.progress
         place = (progress.epoch + 1, 0) if progress.epoch_is_over else (progress.epoch, progress.position)
-        return self.__inspector.check(self.train_step, self.__state.feed.peek(*place, self.config.accumulation_steps))
+        return self.__inspector.check(self.__state.feed.peek(*place, self.config.accumulation_steps))
 
     def load_weights(self, source: str | Path) -> None:
         """From "best", a checkpoint, a run folder or a weights file. Every rank must call it."""
@@ -244,12 +248,12 @@ class SafeTrainer:
 
     @property
     def rank(self) -> int:
-        """Inside a loss that spans micro-batches, each counts as a rank."""
-        return current_pass().relay.place[0] if current_pass().relay and current_pass().relay.place else world.rank()
+        """Inside a loss that spans micro-batches, each counts as a rank. On the whole batch there is one."""
+        return self.__place()[0]
 
     @property
     def world_size(self) -> int:
-        return current_pass().relay.place[1] if current_pass().relay and current_pass().relay.place else world.size()
+        return self.__place()[1]
 
     @property
     def epoch(self) -> int:
@@ -259,6 +263,10 @@ class SafeTrainer:
     def step(self) -> int:
         """The number of finished `train_step` calls, skipped updates included."""
         return self.__state.progress.step
+
+    def __place(self) -> tuple[int, int]:
+        own = current_pass()
+        return (0, 1) if own.hides_ranks else (own.relay and own.relay.place) or (world.rank(), world.size())
 
     def __register(self, event: str, function: Hook) -> Hook:
         if not callable(function):

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from safedist._checks.drift import DriftWatch
+from safedist._checks.steps import Watcher
 from safedist._reporting.journal import Journal
 from safedist._run.saving import Saver
 from safedist._run.setup import planned_steps
 from safedist._run.state import RunState
-from safedist._run.stepper import Stepper, Watcher
+from safedist._run.stepper import Stepper
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import any_rank, barrier
 from safedist._runtime.memory import describe_holdings
@@ -29,7 +30,7 @@ class Loop:
         self.hooks: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self.is_scoring = False
         self._state, self._stepper, self._journal, self._requests = state, stepper, journal, requests
-        self._progress, self._drift = state.progress, DriftWatch(state, requests.doubts)
+        self._progress, self._drift = state.progress, DriftWatch(state.program, requests.doubts)
         self._updater, self.saver = updater, Saver(state, self._drift)
 
     @contextmanager
@@ -43,7 +44,7 @@ class Loop:
             if not self._progress.step:
                 self.follow_loader()
             run.enter_context(self.saver.opened(resume, recipe) if self.watcher.keeps_the_run else state.running())
-            run.enter_context(self._drift.watching())
+            run.enter_context(self._drift.watching(self._stepper))
             state.begin()
             if self.watcher.keeps_the_run:
                 now.step = self._progress.step
@@ -62,14 +63,14 @@ class Loop:
     def take_step(self) -> None:
         state, progress, started = self._state, self._progress, time.perf_counter()
         self.follow_loader()
-        parts = state.feed.take(progress.epoch, progress.position, state.config.accumulation_steps)
+        parts = self._stepper.next_parts()
         waited, is_custom = time.perf_counter() - started, state.overrides("train_step")
         with self.watcher.around_step(parts) as parts:
-            with self._stepper.stepping(parts, is_custom=is_custom) as step:
-                state.trainer.train_step([part.batch for part in parts])
-                if step.requests is None:
-                    self._drift.note_step_without_update()
-                # The roll call has carried the requests, unless the user's code ran after it.
+            step = self._stepper.take(parts, is_custom)
+            if step.requests is None:
+                self._drift.note_step_without_update()
+            # The roll call has carried the requests, unless the user's code ran after it.
+            with phase("in train_step"):
                 requests = self._agree() if is_custom or step.requests is None else step.requests
             progress.count_step(len(parts), parts[-1].is_last)
             now.step, progress.stop_requested = progress.step, requests.stop

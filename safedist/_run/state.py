@@ -24,6 +24,7 @@ from safedist._step.optimizer_state import OptimizerState
 from safedist._step.optimizers import Optimizers
 from safedist._step.plan import Plans
 from safedist._step.program import OwnState, Program, Stateful
+from safedist._step.whole_plan import WholePlan
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
@@ -58,7 +59,7 @@ class RunState:
     """Why `init_from` gave no weights. It is raised only if no checkpoint gives them either."""
 
     def __post_init__(self) -> None:
-        self.own = OwnState(self.trainer)
+        self.own, self.whole = OwnState(self.trainer), WholePlan(self.config)
         self.changes = ModelChanges(self.model)
         self.streams = RunStreams(self.config.seed, self.device, world.rank(), lambda: self.progress.step)
         self.tracked, self.micro_batch_size = Tracked(self.device), MicroBatchSize(self.config.micro_batch_size)
@@ -80,6 +81,7 @@ class RunState:
             "tracked": self.tracked,
             "own": self.own,
             "pieces": self.micro_batch_size,
+            "whole_batch": self.whole,
             "data": self.feed,
             "random": self.streams,
         }
