@@ -3,20 +3,34 @@
 import os
 import pickle
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from safedist._checkpoint import format
 from safedist._checkpoint.folder import BEST, best_checkpoint, newest_whole
 from safedist._checkpoint.format import Checkpoint
 from safedist._checkpoint.tensor_files import load_classes, load_tensors
-from safedist._checkpoint.values import fetched
+from safedist._checkpoint.values import Stored, fetched
 from safedist._runtime.notices import warn
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
+
+
+@dataclass
+class _InFile(Stored):
+    """The file is mapped anew for each tensor, so that what has been read takes no memory."""
+
+    file: Path
+    key: str
+
+    def copy_to(self, target: Tensor) -> Tensor:
+        with safe_open(self.file, "pt") as opened:
+            return target.copy_(opened.get_tensor(self.key))
 
 
 def resolve(source: str | Path, run: Path, config: TrainerConfig) -> Path:
@@ -35,7 +49,7 @@ def resolve(source: str | Path, run: Path, config: TrainerConfig) -> Path:
 def open_source(source: Path) -> Checkpoint:
     """A run folder gives its newest weights. A bare file gives a checkpoint with no `folder` and little state.
 
-    The optimizers' state is left out, and the tensors of a sharded checkpoint are still to be fetched.
+    The optimizers' state is left out, and tensors may still have to be fetched.
     """
     if (source / format.MANIFEST).exists():
         return _without_optimizers(format.read(source, lazily=True))
@@ -79,7 +93,11 @@ def _from_file(file: Path) -> Checkpoint:
         raise SafedistError(f"cannot read weights from {file}: {reason}\nGive a whole file of tensors only.") from None
     if not isinstance(weights, Mapping) or not any(isinstance(value, Tensor) for value in weights.values()):
         raise SafedistError(f"{file} is not a mapping from names to tensors. Save model.state_dict() by itself.")
-    tensors = {str(key): value for key, value in weights.items() if isinstance(value, Tensor)}
+    tensors: dict[str, Any] = {str(key): value for key, value in weights.items() if isinstance(value, Tensor)}
+    if file.suffix == ".safetensors":
+        tensors |= {
+            key: _InFile(own.shape, own.dtype, file, key) for key, own in tensors.items() if not own.is_complex()
+        }
     return Checkpoint(0, None, tensors, {"model": {}, "classes": classes})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from safedist._checkpoint.meta_device import MetaValues
 from safedist._checkpoint.sources import open_source
 from safedist._checkpoint.tensor_files import Classes
 from safedist._checkpoint.values import fetched
@@ -69,14 +70,15 @@ def load_exactly(model: nn.Module, weights: Mapping[str, Tensor], extras: Mappin
     model.load_state_dict(state)
 
 
-def initialise_from(model: nn.Module, source: Path) -> None:
-    state = model.state_dict()
-    state.update(fetched(initial_weights(model, source)))
-    model.load_state_dict(state)
+def initialise_from(model: nn.Module, source: Path | None, meta: MetaValues) -> None:
+    if weights := meta.take(initial_weights(model, source) if source else {}):
+        state = model.state_dict()
+        state.update(fetched(weights))
+        model.load_state_dict(state)
 
 
 def initial_weights(model: nn.Module, source: Path) -> dict[str, Any]:
-    """What fits the model, by its own keys. The tensors of a sharded checkpoint are still to be fetched."""
+    """What fits the model, by its own keys. Some tensors may still have to be fetched."""
     checkpoint = open_source(source)
     weights = renamed(checkpoint.weights, model)
     weights |= _rows_by_name(model, weights, checkpoint.state["classes"])

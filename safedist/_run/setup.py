@@ -10,11 +10,12 @@ from torch import nn
 
 from safedist._checkpoint.folder import new_run_folder
 from safedist._checkpoint.format import list_checkpoints
+from safedist._checkpoint.meta_device import MetaValues, meta_tensors
 from safedist._checkpoint.weights import initialise_from
 from safedist._data.feed import Feed
 from safedist._parallel.ddp import Replicated
 from safedist._parallel.strategy import Strategy
-from safedist._parallel.zero1 import Owned
+from safedist._parallel.zero1 import Zero1
 from safedist._reporting.trackers import check_installed
 from safedist._run.kernels import fix_cublas_workspace
 from safedist._run.state import RunState
@@ -51,7 +52,9 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
         optimizers = Optimizers(optimizer, scheduler, config, strategy)
         feed = Feed("train_loader", loader, config.seed, device, training=True, resume_settings=config.resume_settings)
         on_every_rank("checking the model", lambda: _check_locally(model, optimizers, config))
-        failure = on_rank("init_from", lambda: _initialise(model, config))
+        meta = MetaValues(model, device)
+        failure = on_rank("init_from", lambda: _initialise(model, config, meta))
+        meta.give(strategy)
         on_every_rank("checking the optimizers", lambda: strategy.check(optimizers.by_name))
         has_to_move = any(parameter.device != device for parameter in model.parameters())
         with explaining_lack_of_memory(config, lambda: True):
@@ -60,7 +63,7 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
             optimizers.move_state_to_parameters()
         require_agreement("the optimizers", optimizers.identity(), "Build the same ones on every rank.")
         optimizers.require_equal_settings()
-    return RunState(
+    state = RunState(
         config,
         device,
         model,
@@ -70,6 +73,11 @@ def start_run(model: nn.Module, optimizer: Any, scheduler: Any, loader: Any, con
         trainer,
         failed_init=SafedistError(failure) if failure else None,
     )
+    if meta_tensors(model):
+        # Its blocks get their values as they are sharded, and the program may use them before fit.
+        with phase("building the trainer"), strategy.running(optimizers.by_name, getattr(state.average, "model", None)):
+            pass
+    return state
 
 
 def _best_precision(device: torch.device) -> Any:
@@ -85,11 +93,11 @@ def _strategy_for(shard: str) -> type[Strategy]:
     if world.size() == 1:
         return Strategy
     if shard != "model":
-        return Owned if shard == "optimizer" else Replicated
+        return Zero1 if shard == "optimizer" else Replicated
     # FSDP2 takes a second to import.
-    from safedist._parallel.fsdp import Sharded
+    from safedist._parallel.fsdp import FullySharded
 
-    return Sharded
+    return FullySharded
 
 
 def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConfig) -> None:
@@ -102,11 +110,10 @@ def _check_locally(model: nn.Module, optimizers: Optimizers, config: TrainerConf
         check_installed(config.trackers)
 
 
-def _initialise(model: nn.Module, config: TrainerConfig) -> str | None:
+def _initialise(model: nn.Module, config: TrainerConfig, meta: MetaValues) -> str | None:
     """Returns why it could not, if the run has a checkpoint to resume from and so may not need to."""
     try:
-        if config.init_from is not None:
-            initialise_from(model, Path(config.init_from))
+        initialise_from(model, None if config.init_from is None else Path(config.init_from), meta)
     except SafedistError as error:
         if not list_checkpoints(Path(config.output_dir or "", "checkpoints")):
             raise
