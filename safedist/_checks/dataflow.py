@@ -17,7 +17,7 @@ _LEAVE_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__int__"}
 _READ_FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
-class Cut(NamedTuple):
+class Break(NamedTuple):
     kind: str
     operation: str
     place: str
@@ -27,13 +27,13 @@ class Cut(NamedTuple):
 class Value:
     sources: list["Value"]
     parameter: str | None = None
-    cut: Cut | None = None
+    cut: Break | None = None
 
 
 class Path(NamedTuple):
     """How a parameter's value gets to a term."""
 
-    cut: Cut | None
+    cut: Break | None
     last_reached: str | None
     """The nearest parameter on the term's side that has a gradient."""
 
@@ -111,12 +111,12 @@ def _paths(ends: list[Value], reached: set[str]) -> dict[str, Path]:
     return paths
 
 
-def _cut(operation: str) -> Cut:
+def _cut(operation: str) -> Break:
     frame: Any = sys._getframe()
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     place = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
     if not torch.is_grad_enabled():
-        return Cut("detach or no_grad", "no_grad", place)
+        return Break("detach or no_grad", "no_grad", place)
     is_detach = operation in ("detach", "detach_", "data", "tensor", "new_tensor")
-    return Cut("detach or no_grad" if is_detach else "not differentiable", operation, place)
+    return Break("detach or no_grad" if is_detach else "not differentiable", operation, place)

@@ -1,49 +1,63 @@
-"""Holding a program's random draws steady, so that two passes over the same samples can be compared."""
+"""Freezing a program's random draws, so that two passes over the same samples can be compared."""
 
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import flop_registry
 
 from safedist._compat import OperatorMode, arguments_by_name
+from safedist._data.walking import tensors_in
+from safedist._parallel.forward_pass import current_pass, is_replaying
 from safedist._runtime import communication, world
 from safedist._runtime.randomness import stream_marks
-from safedist.errors import SafedistError
 
-_MOST_DRAWS = 50_000
+_MOST_DRAWS = 10_000
 _NORMAL = 0.7
 _NO_DROPOUT = {"dropout": 0.0, "dropout_p": 0.0}
 _OPERATOR = type(torch.ops.aten.add.Tensor)
 
 
 class FrozenRNG(OperatorMode):
-    """Each draw of torch gives one value, whatever the sample's place or rank. `quantile` is that of a uniform draw."""
+    """Each draw of torch gives one value, whatever the sample's place or rank. `quantile` is that of a uniform draw.
 
-    def __init__(self, quantile: float = 0.6) -> None:
+    With `own_seed`, draws that follow any other seed stay as they are: the program has set it, so it has one result.
+    """
+
+    def __init__(self, quantile: float = 0.6, own_seed: int | None = None) -> None:
         super().__init__()
-        self._quantile, self._draws = quantile, 0
-        self.has_unknown_draws = False
+        self._quantile, self._own_seed, self._draws = quantile, own_seed, 0
+        self.has_unknown_draws = self.has_uniform_draws = False
+        self.seeds: set[int] = set()
         self.collectives: set[str] = set()
         """Those that the program called through torch.distributed."""
         self.bytes_made = 0
-        self.has_local_batch_norm = False
+        self._work = [0, 0]
+
+    @property
+    def work(self) -> tuple[int, int]:
+        """Counts the operations of forward on this rank's rows, and on the whole batch."""
+        return self._work[0], self._work[1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if "c10d" in getattr(func, "namespace", ""):
             self._see_collective(func.__name__)
         if _takes_dropout(func):
-            return _without_dropout(func, args, kwargs or {})
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
-            return self._draw(func, args, kwargs or {})
-        if _is_batch_norm(func):
-            self.has_local_batch_norm |= arguments_by_name(func, args, kwargs or {}).get("training", False)
-        result = func(*args, **(kwargs or {}))
+            result = _without_dropout(func, args, kwargs)
+        elif torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            return self._draw(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         if type(result) is Tensor and result.layout == torch.strided and not getattr(func, "is_view", True):
             self.bytes_made += result.nbytes
+        if not is_replaying():
+            self._work[current_pass().is_whole] += _operations(func, args, kwargs, result)
         return result
 
     def _see_collective(self, name: str) -> None:
@@ -53,19 +67,27 @@ class FrozenRNG(OperatorMode):
         if frame is None:
             self.collectives.add(name.partition(".")[0])
             if world.is_pretending():
-                raise SafedistError(f"it calls {name} of torch.distributed only on some batches")
+                raise RuntimeError(f"one process cannot repeat its call of {name} of torch.distributed")
             communication.proceed_together()
 
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         self._draws += 1
+        if self._own_seed is not None:
+            seed = (kwargs.get("generator") or torch.default_generator).initial_seed()
+            if seed != self._own_seed:
+                self.seeds.add(seed)
+                return func(*args, **kwargs)
         if self._draws > _MOST_DRAWS:
-            raise SafedistError("it draws again until it likes the result, so its draws cannot be held steady")
+            # It may be drawing again until it likes the result.
+            self.has_unknown_draws = True
+            return func(*args, **kwargs)
         name, given = func.overloadpacket.__name__.rstrip("_"), arguments_by_name(func, args, kwargs)
         if name == "native_dropout":
             return given["input"].clone(), torch.ones_like(given["input"], dtype=torch.bool)
         if name.startswith("rrelu"):
             return _called_with(func, args, kwargs, {"training": False})
         result = func(*args, **kwargs)
+        self.has_uniform_draws |= name in ("rand", "uniform", "randint", "random")
         if rule := _RULES.get(name.removesuffix("_like").removesuffix("_functional")):
             value = rule(given, result, self._quantile)
             return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
@@ -74,7 +96,7 @@ class FrozenRNG(OperatorMode):
 
 
 def unfrozen_marks() -> tuple[int, int]:
-    """They change with any draw from NumPy or `random`, which cannot be held steady."""
+    """They change with any draw from NumPy or `random`, which cannot be frozen."""
     marks = stream_marks()
     return marks["numpy"], marks["random"]
 
@@ -99,9 +121,14 @@ def _called_with(func: Any, args: Any, kwargs: Any, changes: dict[str, Any]) -> 
     return func(*positional, **{key: changes.get(key, value) for key, value in kwargs.items()})
 
 
-@cache
-def _is_batch_norm(operator: Any) -> bool:
-    return "batch_norm" in str(operator)
+def _operations(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Counts only products and convolutions, as torch's own counter does, and the weights that an RNN applies."""
+    if count := flop_registry.get(getattr(func, "overloadpacket", None)):
+        with suppress(Exception):
+            return count(*args, **kwargs, out_val=result)
+    if "rnn" in getattr(func, "__name__", "") and isinstance(args[0], Tensor):
+        return 2 * args[0].shape[:-1].numel() * sum(weight.numel() for weight in tensors_in(args[1:3]))
+    return 0
 
 
 def _whole_number(given: dict[str, Any], result: Tensor, quantile: float) -> Any:

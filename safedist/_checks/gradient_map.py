@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from safedist._checks.dataflow import Cut
+from safedist._checks.dataflow import Break
 from safedist._checks.dry_run import Observation, Reach
 from safedist._checks.modules import fold, owner_of, uniform_subtrees
-from safedist._run.state import RunState
 from safedist._runtime.notices import warn
+from safedist._step.program import Program
 from safedist._wording import listing, printable
 from safedist.errors import SafedistError
 
@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 class _Stop(NamedTuple):
     term: str
     reach: Reach
-    cut: Cut | None
+    cut: Break | None
     is_harmless: bool
 
 
@@ -162,9 +162,9 @@ class GradientMap:
     notes: list[str]
 
     @classmethod
-    def of(cls, state: RunState, observation: Observation) -> "GradientMap":
-        diagnosis = _Diagnosis(state.model, observation, state.optimizers.tensors())
-        return cls(list(observation.terms), _rows(state.model, observation), diagnosis.findings, diagnosis.notes)
+    def of(cls, program: Program, observation: Observation) -> "GradientMap":
+        diagnosis = _Diagnosis(program.model, observation, program.optimizers.tensors())
+        return cls(list(observation.terms), _rows(program.model, observation), diagnosis.findings, diagnosis.notes)
 
     def as_dict(self) -> dict[str, Any]:
         findings = [finding._asdict() for finding in self.findings]

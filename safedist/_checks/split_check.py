@@ -2,52 +2,41 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
-from itertools import accumulate
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from safedist._checks.split_passes import (
+from safedist._checks.comparison import Difference, Measured, Measurements, Quantity, Tolerance, differences, size_of
+from safedist._checks.passes import (
     OWN_BACKWARD,
-    CannotTellError,
-    Cut,
+    Batches,
     Pass,
+    Subject,
     Trial,
-    both_passes,
+    on_all_ranks,
+    on_one_process,
     summary_of,
     tensors_of,
 )
+from safedist._checks.together import CannotTellError
 from safedist._compat import buffers_of
-from safedist._data.cutting import cut_out, join
-from safedist._data.feed import Feed
-from safedist._data.parts import Part, tensors_in
-from safedist._data.reloading import Reloaded, digest_of
-from safedist._evaluation.model_state import first_ranks_buffers
-from safedist._run.state import RunState
 from safedist._runtime import world
-from safedist._runtime.activity import phase
-from safedist._runtime.communication import can_travel, gather_numbers, gather_objects
-from safedist._runtime.holdings import captured_by, reachable
-from safedist._step.rehearsal import rehearsal
+from safedist._step.program import Program
 from safedist._step.window import Window
-from safedist._wording import counted, listing, name_ranks
+from safedist._wording import counted, listing
 
-_MOST_RANKS_JOINED = 3
 _MOST_PARAMETERS_IN_FLOAT64 = 2 * 10**8
-
-
-class _Tolerance(NamedTuple):
-    value: float
-    gradient: float
-    floor: float
-
-
+_MOST_BYTES_FOR_GRADIENTS = 2**29
 # A difference beyond the first is tried again in float64, where rounding cannot be its cause.
-_SUSPECT, _EXACT = _Tolerance(1e-5, 2e-2, 1e-7), _Tolerance(1e-6, 1e-4, 1e-11)
-# For a program that does not run in float64.
-_SINGLE, _HALF = _Tolerance(3e-4, 0.1, 1e-6), _Tolerance(5e-2, math.inf, 1e-3)
+_SUSPECT, _EXACT = Tolerance(1e-5, 2e-2, 1e-7), Tolerance(1e-6, 1e-4, 1e-11)
+# These serve a program that does not run in float64.
+_SINGLE, _HALF = Tolerance(3e-4, 0.1, 1e-6), Tolerance(5e-2, math.inf, 1e-3)
+CURE_BY_HAND = (
+    "return a sum, or a mean over tokens, pixels or nodes, as `Mean(total, count)`, and bring together samples that "
+    "meet with `x = all_gather(x)` or `total = all_sum(total)`"
+)
 
 
 class Dependence(NamedTuple):
@@ -55,286 +44,188 @@ class Dependence(NamedTuple):
     """One of term, buffer and loader."""
     name: str
     difference: float | None
-    """Relative."""
+    """It is relative."""
     message: str
 
     def as_dict(self) -> dict[str, Any]:
         return self._asdict() | ({} if math.isfinite(self.difference or 0) else {"difference": None})
 
 
-class Verdict(NamedTuple):
-    """The same on every rank."""
+@dataclass
+class Report:
+    """What a check has found. It is the same on every rank."""
 
-    findings: list[Dependence]
-    doubts: list[str]
-    """What the check could not tell, and why."""
-    inferred: set[str]
-    """The terms that it has read as a cross-entropy."""
-    terms: set[str]
+    findings: list[Dependence] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    """What it could not tell about the loss, and why."""
+    failure: CannotTellError | None = None
+    """Why it could not finish."""
+    passes: list[Pass] = field(default_factory=list)
+    """Each rank's."""
 
+    @classmethod
+    def of_failure(cls, reason: CannotTellError) -> "Report":
+        return cls(doubts=[f"whether the loss depends on the split: {reason}"], failure=reason)
 
-def check_split(state: RunState, window: Window, trial: Trial, focus: int = 0) -> Verdict:
-    """With many ranks, it takes the samples of two: `focus` and its neighbour."""
-    verdict = Verdict([], [], set(), set())
-    most = state.micro_batch_size.samples
-    trial = trial._replace(with_gradients=trial.with_gradients and not most)
-    with phase("in the split check"), first_ranks_buffers(nn.ModuleList(state.program.modules.values()), state.device):
-        for part in window.parts:
-            facts = gather_numbers("the parts", part.samples, part.digest % 2**32 + part.total)
-            sizes, digests = map(list, zip(*facts, strict=True))
-            if len(set(digests)) > 1:
-                # The update refuses that, and says more.
-                break
-            ranks = [rank for rank, size in enumerate(sizes) if size]
-            if len(ranks) > (2 if most else _MOST_RANKS_JOINED):
-                ranks = [rank for rank in ranks if rank >= min(focus, ranks[-2])][:2]
-            first = sum(sizes[: ranks[0]])
-            if most:
-                # Two pieces on one rank and one on another show all that more would.
-                sizes = [min(size, most * (1 + (rank == ranks[0]))) for rank, size in enumerate(sizes)]
-            if len(ranks) > 1 or (most and max(sizes) > most):
-                try:
-                    _check_part(state, window, part, first, sizes, ranks, trial, verdict)
-                except CannotTellError as reason:
-                    verdict.doubts.append(f"whether the loss depends on the split: {reason}")
-    return verdict
+    @property
+    def is_sound(self) -> bool:
+        return not (self.findings or self.doubts)
+
+    def subjects(self) -> str:
+        return listing(f"the {finding.kind} {finding.name}" for finding in self.findings)
+
+    def cause(self) -> str:
+        """Returns a clause on why the whole batch is needed."""
+        if not self.findings:
+            return f"the split check cannot tell {self.doubts[0]}"
+        return f"{self.subjects()} depend{'s' * (len(self.findings) == 1)} on how the batch is split"
 
 
-def check_loader(state: RunState, feed: Feed) -> Verdict:
-    """On the samples of its first batch."""
-    verdict = Verdict([], [], set(), set())
-    with phase("in the split check"):
-        if (part := feed.first_part_unloaded()) is not None:
-            _reload(state, feed, part, range(min(part.total, 64)), verdict)
-    return verdict
+class Comparison(NamedTuple):
+    """Some samples as the ranks take them, and as one process does."""
 
+    window: Window
+    subject: Subject
+    shared: Batches
+    whole: Batches
+    ranks: int
+    """How many have samples."""
 
-def _check_part(
-    state: RunState,
-    window: Window,
-    part: Part,
-    first: int,
-    sizes: list[int],
-    ranks: list[int],
-    trial: Trial,
-    verdict: Verdict,
-) -> None:
-    *starts, total = accumulate((sizes[rank] for rank in ranks), initial=0)
-    rank, largest = world.rank(), max(sizes[rank] for rank in ranks)
-    samples, holder = (sizes[rank], rank) if rank in ranks else (0, ranks[0])
-    reloaded = _reload(state, state.feed, part, range(first, first + total), verdict)
-    if reloaded:
-        own = range(starts[ranks.index(holder)], starts[ranks.index(holder)] + sizes[holder])
-        makers, roots = (partial(reloaded.cut, own), partial(reloaded.cut, range(total))), reloaded.samples
-    else:
-        if part.origin is None and window.is_custom:
-            verdict.doubts.append("whether what train_step does to its batches depends on the split")
-        if part.samples > sizes[rank]:
-            part = cut_out(part, slice(0, sizes[rank]))
-        roots = [part.batch, _joined_parts(part, sizes, ranks)]
-        makers = (partial(roots.__getitem__, 0), partial(roots.__getitem__, 1))
-    passes = partial(
-        both_passes, state, window, Cut(makers[0], samples, total, largest), Cut(makers[1], total, total, 0), roots
-    )
+    def report(self, trial: Trial) -> Report:
+        try:
+            report = self._report(trial)
+        except CannotTellError as reason:
+            return Report.of_failure(reason)
+        if trial.draws[1:] and report.is_sound and any(own.may_branch_on_draws for own in report.passes):
+            other = self.report(trial._replace(draws=trial.draws[1:], repeats=1))
+            return report if other.is_sound else other
+        return report
 
-    dtypes = {parameter.dtype for parameter in window.inventory.parameters}
-    is_half = bool(dtypes & {torch.float16, torch.bfloat16})
-    try:
-        parts, whole = passes(trial._replace(precision="fp32"))
-    except CannotTellError:
-        if window.precision == "fp32" and not trial.with_gradients:
-            raise
-        is_half |= window.precision != "fp32"
-        parts, whole = passes(trial._replace(precision=window.precision, with_gradients=False))
-    verdict.inferred.update(key.name for own in parts for key in own.terms if key.kind != "scalar")
-    verdict.terms.update(key.name for own in parts for key in own.terms)
-    compare = partial(_differences, state, window, ranks)
-    is_exact = dtypes == {torch.float64}
-    found = list(compare(parts, whole, _EXACT if is_exact else _SUSPECT))
-    if suspects := found:
-        found = list(compare(parts, whole, _HALF if is_half else _SINGLE))
-        # The graph then holds every block's weights, which a sharded model affords only to avoid a false alarm.
-        is_dear = state.strategy.divides_gradients and not found
-        most = _MOST_PARAMETERS_IN_FLOAT64 // (20 if is_dear else 1)
-        if sum(weight.numel() for weight in window.inventory.parameters) <= most:
+    def _report(self, trial: Trial) -> Report:
+        window = self.window
+        dtypes = {parameter.dtype for parameter in window.inventory.parameters}
+        is_half = bool(dtypes & {torch.float16, torch.bfloat16})
+        try:
+            many, one = self._passes(trial)
+        except CannotTellError as reason:
+            if reason.is_refusal or (window.precision == "fp32" and not trial.with_gradients):
+                raise
+            is_half |= window.precision != "fp32"
+            trial = trial._replace(with_gradients=False)
+            many, one = self._passes(trial._replace(precision=window.precision))
+        report = Report(passes=many)
+        if suspects := self._findings(many, one, _EXACT if dtypes == {torch.float64} else _SUSPECT):
+            report.findings = self._findings(many, one, _HALF if is_half else _SINGLE)
             try:
-                found = list(compare(*passes(trial._replace(precision="float64")), _EXACT))
+                if sum(weight.numel() for weight in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64:
+                    report.findings = self._findings(*self._passes(trial._replace(precision="float64")), _EXACT)
             except CannotTellError as reason:
-                if not found:
-                    names = listing(f"the {suspect.kind} {suspect.name}" for suspect in suspects)
-                    verdict.doubts.append(f"whether {names} differs by more than rounding: in float64, {reason}")
-    if not found:
-        return
-    names = listing(f"the {finding.kind} {finding.name}" for finding in found)
-    if len({own.draws for own in (*parts, *whole)}) > 1 or whole[0].draws == "unknown":
-        cause = "it draws for each sample from NumPy, `random` or a generator, which cannot be held steady"
-        verdict.doubts.append(f"whether {names} depends on the split: {cause}")
-    elif window.is_custom and _holds_local_values(state, window, part):
-        cause = "train_step hands it values from this rank, past the batch"
-        verdict.doubts.append(f"whether {names} depends on the split: {cause}")
-    else:
-        hint = _hint_at_loader(state.feed, parts, whole) if reloaded else ""
-        verdict.findings.extend(f._replace(message=f.message + hint * (f.kind == "term")) for f in found)
+                # On the whole batch, and in half precision, there is no finer test than the one that has passed.
+                if not (report.findings or is_half or window.is_whole):
+                    names = Report(suspects).subjects()
+                    report.doubts.append(f"whether {names} differs by more than rounding: in float64, {reason}")
+        draws = {own.unfrozen_draws for own in (*many, *one)}
+        if report.findings and not window.is_whole and (len(draws) > 1 or "unknown" in draws):
+            cause = "it draws for each sample from NumPy, `random` or a generator, which cannot be frozen"
+            return Report([], [f"whether {report.subjects()} depends on the split: {cause}"], passes=many)
+        return report
 
+    def _passes(self, trial: Trial) -> tuple[list[Pass], list[Pass]]:
+        """Returns each rank's pass, and those that stand for one process."""
+        window = self.window
+        many = on_all_ranks(window, self.subject, self.shared, trial)
+        if len({own.seeds for own in many}) > 1:
+            # The program gives each rank or sample a seed, so its draws are as random as any.
+            return self._passes(trial._replace(spares_seeded_draws=False))
+        if any(own.has_changed_shards for own in many):
+            raise CannotTellError("it changes sharded weights, which one rank cannot do alone")
+        size = sum(own.bytes_made for own in many[:3]) / trial.repeats
+        if window.micro_batch_size.samples or size > _MOST_BYTES_FOR_GRADIENTS:
+            trial = trial._replace(with_gradients=False)
+        collectives = set().union(*(own.collectives for own in many))
+        only_averages = collectives <= {"allreduce_", "barrier"} and not any(own.mixes_samples for own in many)
+        if collectives and only_averages and not window.is_whole:
+            # With the whole batch on every rank, a mean that the program takes over the ranks is that of one process,
+            # even if it has asked for their number long ago.
+            return many, on_all_ranks(window, self.subject, self.whole._replace(make=self._everywhere), trial)
+        return many, [on_one_process(window, self.subject, self.whole, trial)]
 
-def _reload(state: RunState, feed: Feed, part: Part, rows: range, verdict: Verdict) -> Reloaded | None:
-    """The same samples on every rank, or None. A loader that cannot give them is a finding."""
-    reloaded = None
-    facts: Any = None
-    try:
-        with rehearsal(state.program, []):
-            reloaded = feed.reload(part, rows)
-        if reloaded:
-            facts = reloaded.has_drawn, [digest_of([sample]) for sample in reloaded.samples]
-    except Exception as error:
-        facts = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-    everyones: list[Any] = gather_objects("the reloaded samples", facts)
-    if problem := next((own for own in everyones if isinstance(own, str)), None):
-        verdict.doubts.append(f"whether {feed.name} depends on the rank: its dataset cannot be copied ({problem})")
-    if problem or None in everyones:
-        return None
-    has_drawn = any(own[0] for own in everyones)
-    differing = sum(len(set(digests)) > 1 for digests in zip(*(own[1] for own in everyones), strict=False))
-    if has_drawn and differing:
-        verdict.doubts.append(f"whether {feed.name} depends on the rank: its dataset draws from a generator of its own")
-    elif has_drawn:
-        message = (
-            f"{feed.name}: its dataset draws from a generator of its own, which starts alike on every rank. So the "
-            f"{world.size()} ranks repeat each other's draws, where one process makes new ones. Draw from a global "
-            "generator, which safedist seeds for each sample: `torch.rand(...)` or `np.random.rand(...)`."
-        )
-        verdict.findings.append(Dependence("loader", feed.name, None, message))
-    elif differing:
-        others = [rank for rank, own in enumerate(everyones) if own[1] != everyones[0][1]]
-        message = (
-            f"{feed.name}: {differing} of {counted(len(rows), 'sample')} are not the same on {name_ranks(others)} as "
-            "on rank 0. Every rank must build the same dataset. Number classes with `sorted(set(names))`, sort lists "
-            "of files, and seed a split: `torch.randperm(n, generator=torch.Generator().manual_seed(0))`."
-        )
-        verdict.findings.append(Dependence("loader", feed.name, differing / len(rows), message))
-    return None if differing else reloaded
+    def _everywhere(self) -> list[Any]:
+        return [part._replace(total=part.total * world.size(), largest=1) for part in self.whole.make()]
 
+    def _findings(self, many: list[Pass], one: list[Pass], tolerance: Tolerance) -> list[Dependence]:
+        found: dict[tuple[str, str], Dependence] = {}
+        for difference in self._differences(many, one, tolerance):
+            if difference.counts:
+                finding = self._describe(difference)
+                found.setdefault((finding.kind, finding.name), finding)
+        return list(found.values())
 
-def _joined_parts(part: Part, sizes: list[int], ranks: list[int]) -> Any:
-    """For batches that train_step has made, or that cannot be loaded again."""
-    own = part.batch if world.rank() in ranks else None
-    if any(gather_objects("the parts of a batch", not can_travel(own) or any(t.grad_fn for t in tensors_in(own)))):
-        raise CannotTellError("its batch holds a graph, or cannot be sent to another rank")
-    batches = gather_objects("the parts of a batch", own)
-    try:
-        return join([batches[rank] for rank in ranks], [sizes[rank] for rank in ranks])
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
-        raise CannotTellError(f"the ranks' batches cannot be joined: {error}") from None
+    def _differences(self, many: list[Pass], one: list[Pass], tolerance: Tolerance) -> Iterator[Difference]:
+        names = sorted(set().union(*(own.trains for own in (*many, *one))))
+        expected = _terms_of(one, names)
+        names = [name for name in names if expected[Quantity("term", name)].value.isfinite()]
 
+        def compare(actual: Measurements) -> Iterator[Difference]:
+            common = {key: own for key, own in actual.items() if key in expected}
+            return differences({key: expected[key] for key in common}, common, tolerance)
 
-def _holds_local_values(state: RunState, window: Window, part: Part) -> bool:
-    """Whether the loss function may get data past its batch, which stays this rank's in the whole pass."""
-    captured = captured_by(window.loss_fn)
-    attributes = [value for value in vars(state.trainer).values() if isinstance(value, Tensor | list | tuple | dict)]
-    held = [value for value in reachable([captured, attributes], lambda _: False) if isinstance(value, Tensor)]
-    is_data = any(tensor.grad_fn or (tensor.ndim and len(tensor) == part.samples) for tensor in held)
-    everyones = gather_objects("what the loss function holds", (is_data, digest_of(captured)))
-    return any(is_data for is_data, _ in everyones) or len({digest for _, digest in everyones}) > 1
+        yield from compare(_terms_of(many, names))
+        for own in many if self.window.is_whole else ():
+            # Each rank must have one process's value by itself, or the ranks have not run the same.
+            copies = _terms_of([own] * len(many), names)
+            yield from compare({key: value for key, value in copies.items() if key.kind == "term"})
+        # With collectives of its own, the program has counted the whole batch once for each rank.
+        reference = many[0] if len(one) > 1 else one[0]
+        for own in many:
+            yield from differences(*_buffers_of(self.window.program, reference, own), tolerance)
 
-
-def _hint_at_loader(feed: Feed, parts: list[Pass], whole: list[Pass]) -> str:
-    if feed.has_ready_batches:
-        return (
-            f" Or the cause is {feed.name}: its ready-made batches are cut along the first dimension of each tensor, "
-            "which must be that of the samples. Give `DataLoader(dataset, batch_size=..., collate_fn=...)` instead."
-        )
-    numbers, size = map(sum, zip(*(own.data for own in parts), strict=True))
-    if (
-        numbers != whole[0].data[0]
-        or abs(size - whole[0].data[1]) > 1e-6 * size
-        or any(p.has_other_rows for p in parts)
-    ):
-        return (
-            f" The collate_fn of {feed.name} may be the cause: it sees one rank's samples, and pads, mixes, drops or "
-            "merges them."
-        )
-    return ""
-
-
-def _differences(
-    state: RunState, window: Window, ranks: list[int], parts: list[Pass], whole: list[Pass], tolerance: _Tolerance
-) -> Iterator[Dependence]:
-    split, one = _totals(parts), _totals(whole)
-    where = f"on {counted(len(ranks), 'rank')}" + " in pieces" * bool(state.micro_batch_size.samples)
-    largest = max((float(total.gradient.norm().nan_to_num(0, 0, 0)) for total in one.values()), default=0.0)
-    for name in sorted(set().union(*(own.trains for own in parts))):
-        many, alone = split[name], one.get(name, _Total(0.0, 0.0, torch.zeros(())))
-        if not math.isfinite(alone.value):
-            continue
-        label = "/".join(filter(None, [state.optimizers.label(window.optimizer), name]))
-        gap = abs(many.value - alone.value) if math.isfinite(many.value) else math.inf
-        apart, norm = float((many.gradient - alone.gradient).norm()), float(alone.gradient.norm())
-        if gap > tolerance.value * max(abs(alone.value), many.size) + tolerance.floor:
-            difference = gap / (abs(alone.value) or many.size or 1.0)
-            what = f"is {many.value:.6g} {where}, and {alone.value:.6g} on one process"
-        elif alone.gradient.ndim and apart > tolerance.gradient * max(norm, 1e-3 * largest) + tolerance.floor:
-            difference, what = apart / (norm or apart), "has another gradient than on one process"
-        else:
-            continue
-        message = (
-            f"the term {label} {what} (relative difference {difference:.1e}). If it is a sum, or a mean over tokens, "
-            "pixels or nodes, return `Mean(total, count)`. If its samples meet, in a statistic, a normaliser, "
-            "negatives or mixup, bring them together: `x = all_gather(x)` or `total = all_sum(total)`."
-        )
-        if name == OWN_BACKWARD.name:
+    def _describe(self, difference: Difference) -> Dependence:
+        (kind, name), relative = difference.quantity, f"(relative difference {difference.relative:.1e})"
+        if kind == "buffer":
+            message = f"the buffer {name} follows each rank's own samples, or only some ranks update it {relative}."
+        elif name.endswith(OWN_BACKWARD):
             message = (
-                "the loss calls backward() itself, and the gradients that this leaves get no weight (relative "
-                f"difference {difference:.1e}). Return that value as a term, or take `torch.autograd.grad(value, x)`."
+                f"the loss calls backward() itself, and the gradients that this leaves get no weight {relative}. "
+                "Return that value as a term, or take `torch.autograd.grad(value, x)`."
             )
-        yield Dependence("term", label, difference, message + _hint_at_batch_norm(parts))
-    yield from _differing_tensors(state, parts, whole, tolerance)
+        elif kind == "gradient" or difference.one is None or difference.many is None:
+            message = f"the term {name} has another gradient than on one process {relative}."
+        else:
+            where = counted(self.ranks, "rank") + " in micro-batches" * bool(self.window.micro_batch_size.samples)
+            values = f"{difference.many:.6g} on {where}, and {difference.one:.6g} on one process"
+            message = f"the term {name} is {values} {relative}."
+        return Dependence("buffer" if kind == "buffer" else "term", name, difference.relative, message)
 
 
-def _hint_at_batch_norm(parts: list[Pass]) -> str:
-    return (
-        " The loss also runs batch norm that safedist cannot span: in TorchScript, in an exported module, by "
-        "F.batch_norm, or outside the model. Use an nn.BatchNorm inside the model, `self.track(teacher=teacher)`, or "
-        "`.eval()`."
-    ) * any(own.has_local_batch_norm for own in parts)
+def _terms_of(passes: list[Pass], names: list[str]) -> Measurements:
+    """Returns the terms' values, and their gradients if the passes have taken any."""
+    values, sizes = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
+    gradients: dict[str, Tensor] = dict.fromkeys(names, torch.zeros(()))
+    for key in {key for own in passes for key in own.terms if key.name in values}:
+        totals, counts, probes = zip(*(own.terms[key] for own in passes if key in own.terms), strict=True)
+        factor = 1.0 if key.kind != "mean" else 1 / sum(counts) if sum(counts) else 0.0
+        values[key.name] += sum(totals) * factor
+        sizes[key.name] += sum(abs(total) for total in totals if math.isfinite(total)) * factor
+        gradients[key.name] = gradients[key.name] + sum(probes, torch.zeros(())) * factor
+    scale = 1e-3 * max(map(size_of, gradients.values()), default=0.0)
+    length = max((own.numel() for own in gradients.values() if own.ndim), default=0)
+    return {
+        **{Quantity("term", n): Measured(torch.tensor(values[n], dtype=torch.float64), sizes[n]) for n in names},
+        **{Quantity("gradient", n): Measured(gradients[n].expand(length), scale) for n in names if length},
+    }
 
 
-def _differing_tensors(
-    state: RunState, parts: list[Pass], whole: list[Pass], tolerance: _Tolerance
-) -> Iterator[Dependence]:
-    # With collectives of its own, the program has counted the whole pass once for each rank.
-    reference = parts[0] if len(whole) > 1 else whole[0]
-    present, modules = tensors_of(state), dict(state.program.named_modules())
-    for name in dict.fromkeys(name for own in (reference, *parts) for name in own.tensors):
+def _buffers_of(program: Program, one: Pass, own: Pass) -> tuple[Measurements, Measurements]:
+    expected: Measurements = {}
+    actual: Measurements = {}
+    present, modules = tensors_of(program), dict(program.named_modules())
+    for name in one.tensors | own.tensors:
         unchanged = summary_of(present.get(name, torch.zeros(0)))
-        (shape, moments), *theirs = (own.tensors.get(name, unchanged) for own in (reference, *parts))
+        (shape, moments), (own_shape, own_moments) = (side.tensors.get(name, unchanged) for side in (one, own))
         path, _, own_name = name.rpartition(".")
         is_cache = path not in modules or own_name in buffers_of(modules[path])[1]
-        if is_cache and any(other != shape for other, _ in theirs):
-            continue
-        gap = max(float((other - moments).abs().max()) for _, other in theirs)
-        if gap > tolerance.value * float(moments[0]) + tolerance.floor:
-            difference = gap / (float(moments[0]) or gap)
-            message = (
-                f"the buffer {name} is updated from each rank's own samples, or only where its module runs (relative "
-                f"difference {difference:.1e}). Update it on every rank, from `all_gather(x)` or `all_sum(total)`."
-            )
-            yield Dependence("buffer", name, difference, message)
-
-
-class _Total(NamedTuple):
-    value: float
-    size: float
-    """What the value would be if the ranks' shares did not cancel."""
-    gradient: Tensor
-
-
-def _totals(passes: list[Pass]) -> dict[str, _Total]:
-    totals: dict[str, _Total] = {}
-    for key in {key for own in passes for key in own.terms}:
-        values, counts, gradients = zip(*(own.terms[key] for own in passes if key in own.terms), strict=True)
-        factor = 1.0 if key.kind != "mean" else 1 / sum(counts) if sum(counts) else 0.0
-        gradient = sum(gradients, torch.zeros(())) * factor
-        size = sum(abs(value) for value in values if math.isfinite(value)) * factor
-        before = totals.get(key.name, _Total(0.0, 0.0, torch.zeros(())))
-        totals[key.name] = _Total(before.value + sum(values) * factor, before.size + size, before.gradient + gradient)
-    return totals
+        if shape == own_shape or not is_cache:
+            key = Quantity("buffer", name)
+            expected[key], actual[key] = Measured(moments), Measured(own_moments)
+    return expected, actual

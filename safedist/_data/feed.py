@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, default_collate
 
 from safedist._data.indexed import IndexedParts, samplers_of
 from safedist._data.layout import Layout
@@ -44,7 +44,7 @@ class Feed:
         self.name, self.loader, self._device = name, loader, device
         place = Place(world.rank(), world.size(), needs_placeholder=training)
         self._source = _source_for(name, () if loader is None else loader, place, seed)
-        self.has_fields_only = False
+        self.has_default_collate = getattr(loader, "collate_fn", None) is default_collate
         self._layout = None if self.has_ready_batches else Layout(loader.collate_fn, self._source.reload)
         if isinstance(loader, DataLoader) and loader.persistent_workers:
             # The collector would close their queues before it asked them to end, and then wait seconds for each.
@@ -118,9 +118,7 @@ class Feed:
             parts = self.take(*self._latest, len(parts))
         with phase(f"loading from {self.name}"):
             try:
-                batches = [
-                    p.batch.batch if isinstance(p.batch, Finished) else self._source.whole_batch(p) for p in parts
-                ]
+                batches = list(map(self._whole_batch, parts))
             except ValueError as error:
                 raise SafedistError(
                     f"the ranks' parts of a batch of {self.name} cannot be joined into the whole batch: {error}.\n"

@@ -169,7 +169,8 @@ class IndexedParts:
         finally:
             # Those that are globals of the program are not copied.
             shared.restore()
-        return Reloaded(lambda cut: collate(samples[cut.start : cut.stop]), samples, has_drawn)
+        repeats_draws = has_drawn and (loader._fetches_batches_only or not self.draws.is_seeded)
+        return Reloaded(lambda cut: collate(samples[cut.start : cut.stop]), samples, has_drawn, repeats_draws)
 
     def whole_batch(self, part: Part) -> Any:
         """Every rank calls this, also for a part that was loaded before the division changed."""

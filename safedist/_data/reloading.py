@@ -22,6 +22,8 @@ class Reloaded(NamedTuple):
     samples: list[Any]
     has_drawn: bool = False
     """Whether the dataset drew from a generator of its own, so that its samples are not the same twice."""
+    repeats_draws: bool = False
+    """Whether ranks whose generators are alike would then make the same draws, each for its own samples."""
 
 
 def copy_of(dataset: Any) -> Any:

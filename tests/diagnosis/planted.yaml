@@ -6,4 +6,4 @@ optimizer: {_target_: torch.optim.SGD, lr: 0.05, momentum: 0.9}
 metrics:
   error: {_target_: torchmetrics.MeanSquaredError}
   spread: {_target_: torchmetrics.MeanMetric}
-run: {max_steps: 3}
+run: {max_steps: 3, split_check: 'off'}

@@ -53,7 +53,7 @@ def test_rounding_raises_no_alarm(pools, name, precision):
     assert pools[3].run(train, "sound", name, True, precision=precision, split_check="error")[0][1] == []
 
 
-@pytest.mark.parametrize("name", ["own draws", "a codebook", "GradNorm", "mixup"])
+@pytest.mark.parametrize("name", ["a codebook", "GradNorm", "mixup"])
 def test_a_finding_leaves_no_trace_either(pools, name):
     checked, unchecked = (pools[2].run(train, "faulty", name, split_check=check)[1][0] for check in ("warn", "off"))
     assert_close(checked, unchecked, 0)
@@ -93,8 +93,6 @@ def test_error_stops_every_rank_before_the_first_update(pools, tmp_path):
     "table, name, words",
     [
         ("sound", "numpy_noise", "the term extra depends on the split: it draws for each sample from NumPy"),
-        ("sound", "data past the batch", "train_step hands it values from this rank"),
-        ("others", "a locked dataset", "its dataset cannot be copied"),
     ],
 )
 def test_where_it_cannot_tell_it_says_so(pools, tmp_path, table, name, words):
@@ -112,11 +110,11 @@ def test_an_error_that_one_process_never_meets_says_why(pools, name, words):
 
 
 def fit_or_fail(name):
-    OTHERS[name]().trainer().fit()
+    OTHERS[name](split_check="warn").trainer().fit()
 
 
 def check(name):
-    return FAULTY[name][0]().trainer().check().as_dict()["findings"]
+    return FAULTY[name][0](split_check="error").trainer().check().as_dict()["findings"]
 
 
 def test_check_lists_the_same_findings(pools):

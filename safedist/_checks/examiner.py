@@ -1,0 +1,102 @@
+"""One check of one update: which samples it takes, and whether it runs the loss or all of `train_step`."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from safedist._checks.passes import Subject, Trial
+from safedist._checks.samples import Sampler
+from safedist._checks.shared_modules import Outcome, share_out
+from safedist._checks.split_check import Comparison, Report
+from safedist._checks.steps import Steps
+from safedist._checks.together import CannotTellError
+from safedist._compat import BatchNorm, buffers_of
+from safedist._data.feed import Feed
+from safedist._data.parts import Part
+from safedist._evaluation.model_state import first_ranks_buffers
+from safedist._runtime import world
+from safedist._runtime.activity import phase
+from safedist._runtime.communication import is_equal_everywhere
+from safedist._step.program import Program
+from safedist._step.whole_plan import Rules
+from safedist._step.window import Window
+
+
+class Examiner:
+    def __init__(self, program: Program, steps: Steps) -> None:
+        self._program, self._steps, self._sampler = program, steps, Sampler(program)
+
+    def take_loader_report(self) -> Report:
+        sampler, self._sampler = self._sampler, Sampler(self._program)
+        return Report(sampler.findings, sampler.doubts)
+
+    def as_split(self, window: Window, trial: Trial, focus: int, val_feeds: Iterable[Feed]) -> tuple[Report, list[int]]:
+        """Also returns the ranks whose samples it has taken."""
+        step: Any = self._steps.current
+        trial = trial._replace(with_gradients=trial.with_gradients and not window.micro_batch_size.samples)
+
+        def loss(parts: list[Part], measure: Any) -> None:
+            measure(replace(window, parts=parts, around_pass=None))
+
+        with phase("in the split check"), self._first_ranks_buffers():
+            if not self._agree_on_batches(window, val_feeds):
+                return Report(), []
+            # train_step may have effects that no rehearsal can undo, so it runs again only where it may matter.
+            has_own_step = window.is_custom and step.is_train_step and world.size() > 1
+            if not (has_own_step and (step.changes_batches or self._has_buffers())):
+                report, ranks = self._compare(window, loss, window.parts, trial, focus)
+                if report.is_sound or not has_own_step:
+                    return report, ranks
+            return self._compare(window, self._steps.rehearse, step.parts, trial, focus)
+
+    def as_whole(self, window: Window, trial: Trial, rules: Rules, val_feeds: Iterable[Feed]) -> Outcome:
+        size, step = window.micro_batch_size, self._steps.current
+        with phase("in the split check"), self._first_ranks_buffers():
+            if not self._agree_on_batches(window, val_feeds):
+                return Outcome(Report(), {}, 1.0)
+            if step and step.changes_batches:
+                self._sampler.as_whole(self._steps.feed, step.parts, size.samples)
+            while True:
+                batches = self._sampler.as_whole(self._steps.feed, window.parts, size.samples)
+                outcome = share_out(window, batches, rules, trial._replace(draws=trial.draws[:1]))
+                failure, rows = outcome.report.failure, size.samples or -(-window.parts[0].total // world.size())
+                if not (
+                    failure
+                    and failure.is_out_of_memory
+                    and self._program.config.micro_batch_size == "auto"
+                    and rows > 1
+                ):
+                    return outcome
+                size.shrink((rows + 1) // 2, f"the memory ran out at step {window.step}")
+
+    def _compare(
+        self, window: Window, subject: Subject, parts: list[Part], trial: Trial, focus: int
+    ) -> tuple[Report, list[int]]:
+        divisor, most = 1, window.micro_batch_size.samples
+        while True:
+            try:
+                shared, whole, ranks = self._sampler.as_split(self._steps.feed, parts, focus, most, divisor)
+            except CannotTellError as reason:
+                return Report.of_failure(reason), []
+            report = Comparison(window, subject, shared, whole, len(ranks)).report(trial)
+            # One process may not hold what the ranks do together.
+            if not (report.failure and report.failure.is_out_of_memory) or divisor * world.size() >= parts[0].total:
+                return report, ranks
+            divisor *= 2
+
+    def _agree_on_batches(self, window: Window, val_feeds: Iterable[Feed]) -> bool:
+        """If the ranks do not, the update refuses that, and says more than a check could."""
+        for feed in val_feeds:
+            self._sampler.check_loader(feed)
+        return is_equal_everywhere("the batches", sum(part.digest + part.total for part in window.parts) % 2**32)
+
+    def _has_buffers(self) -> bool:
+        """Says whether train_step could keep something of its samples in the model."""
+        tables = (buffers_of(own) for _, own in self._program.named_modules() if not isinstance(own, BatchNorm))
+        return any(buffers.keys() - unsaved for buffers, unsaved in tables)
+
+    def _first_ranks_buffers(self) -> AbstractContextManager[None]:
+        return first_ranks_buffers(nn.ModuleList(self._program.modules.values()), self._program.device)
