@@ -27,6 +27,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def duration(seconds: float) -> str:
+    """`0:07`, `12:30` or `26:00:00`."""
+    minutes, rest = divmod(round(max(seconds, 0)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 1`, `ranks 0 and 2` or `ranks 0-63`."""
     ordered = sorted(ranks)

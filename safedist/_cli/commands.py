@@ -191,10 +191,35 @@ def evaluate(
     checkpoint: Checkpoint = None,
     ema: Ema = False,
     trust: Trust = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write samples.csv and a report of the errors.")
+    ] = None,
 ) -> None:
     """Score a run, and print the metrics as one line of JSON."""
     recipe = load_run(run, overrides or [], trust)
-    launcher.launch(_job("evaluate", recipe, run, checkpoint, ema), launcher.count_processes(nproc, _device(recipe)))
+    if out:
+        launcher.keep_all_threads()
+    launcher.launch(
+        _job("evaluate", recipe, run, checkpoint, ema, out), launcher.count_processes(nproc, _device(recipe))
+    )
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="The folders of the runs.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also draw their curves together.")] = None,
+) -> None:
+    """Show the settings in which runs differ, and their best and last scores."""
+    from safedist._reporting.comparison import Comparison
+
+    # In `compare --out runs/*`, the first run would be taken for the file.
+    if out and (out.suffix not in (".html", ".htm") or os.path.isdir(out)):
+        raise SafedistError(f"--out is {out}. Give the name of a file that ends in .html.")
+    comparison = Comparison(runs)
+    print(comparison)
+    if out:
+        comparison.write(out)
+        say(f"The curves are in {out}")
 
 
 @app.command()
@@ -215,8 +240,7 @@ def predict(
     for path in paths:
         if not os.path.exists(path):
             raise SafedistError(f"there is no file or folder {path}.")
-    # What one rank works out alone would round in another way with a share of the threads.
-    launcher.share_cores(1)
+    launcher.keep_all_threads()
     job = _job("predict", recipe, run, checkpoint, ema, paths, out)
     launcher.launch(job, launcher.count_processes(nproc, _device(recipe)))
 

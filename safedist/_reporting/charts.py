@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-WIDTH, HEIGHT = 360, 190
+WIDTH, HEIGHT = 360, 200
+MOST_CURVES = 8
 LEFT, RIGHT, TOP, BOTTOM = 52, 346, 10, 168
 _MOST_POINTS = 150
 _MOST_DOTS = 30
@@ -18,7 +19,11 @@ class Series(NamedTuple):
     """NaN where the log has null."""
 
 
+NO_POINTS = Series(np.empty(0), np.empty(0))
+
+
 class Curve(NamedTuple):
+    colour: int
     name: str
     last: float
     line: str
@@ -34,6 +39,7 @@ class Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
     is_logarithmic: bool
     not_finite: int
+    across: str = "step"
 
 
 def number(value: float | None) -> str:
@@ -42,24 +48,25 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def draw(title: str, series: Mapping[str, Series], *, may_be_logarithmic: bool = False) -> Chart:
+def draw(title: str, series: Mapping[str, Series], *, may_be_logarithmic: bool = False, across: str = "step") -> Chart:
     finite = {name: Series(*(column[np.isfinite(own.values)] for column in own)) for name, own in series.items()}
     values = np.concatenate([own.values for own in finite.values()])
     not_finite = sum(len(own.values) for own in series.values()) - len(values)
     if not len(values):
-        return Chart(title, [], [], [], False, not_finite)
+        return Chart(title, [], [], [], False, not_finite, across)
     is_logarithmic = may_be_logarithmic and values.min() > 0 and values.max() > 100 * float(values.min())
     scale = np.log10 if is_logarithmic else lambda plain: np.clip(plain, -1e300, 1e300)
-    x_axis = _Axis(np.concatenate([own.steps for own in series.values()]), LEFT, RIGHT, whole=True)
+    places = np.concatenate([own.steps for own in series.values()])
+    x_axis = _Axis(places, LEFT, RIGHT, whole=bool((places % 1 == 0).all()))
     y_axis = _Axis(scale(values), BOTTOM, TOP, whole=is_logarithmic)
     curves = [
-        _curve(name, series[name].values[-1], x_axis.place(own.steps), y_axis.place(scale(own.values)))
-        for name, own in finite.items()
+        _curve(colour, name, series[name].values[-1], x_axis.place(own.steps), y_axis.place(scale(own.values)))
+        for colour, (name, own) in enumerate(finite.items())
         if len(own.values)
     ]
     y_ticks = [(place, f"{10.0**tick:g}" if is_logarithmic else _label(tick)) for place, tick in y_axis.ticks()]
     x_ticks = [(place, _label(tick)) for place, tick in x_axis.ticks()]
-    return Chart(title, curves, x_ticks, y_ticks, bool(is_logarithmic), not_finite)
+    return Chart(title, curves, x_ticks, y_ticks, bool(is_logarithmic), not_finite, across)
 
 
 class _Axis:
@@ -91,16 +98,16 @@ def _label(value: float) -> str:
     return f"{value:g}"
 
 
-def _curve(name: str, last: float, x: np.ndarray, y: np.ndarray) -> Curve:
+def _curve(colour: int, name: str, last: float, x: np.ndarray, y: np.ndarray) -> Curve:
     if len(x) <= _MOST_POINTS:
         dots = list(zip(x.round(1).tolist(), y.round(1).tolist(), strict=True)) if len(x) <= _MOST_DOTS else []
-        return Curve(name, last, _points(x, y), "", dots)
+        return Curve(colour, name, last, _points(x, y), "", dots)
     starts = np.linspace(0, len(x), _MOST_POINTS, endpoint=False).astype(int)
     sizes = np.diff(starts, append=len(x))
     middles = np.add.reduceat(x, starts) / sizes
     upper, lower = np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
     band = f"{_points(middles, upper)} {_points(middles[::-1], lower[::-1])}"
-    return Curve(name, last, _points(middles, np.add.reduceat(y, starts) / sizes), band, [])
+    return Curve(colour, name, last, _points(middles, np.add.reduceat(y, starts) / sizes), band, [])
 
 
 def _points(x: np.ndarray, y: np.ndarray) -> str:

@@ -1,85 +1,75 @@
 """report.html: one page, with no scripts, built from the run folder's files alone."""
 
-import base64
-import io
-from array import array
-from collections import defaultdict
 from collections.abc import Mapping
-from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, Template
 from PIL import Image
 
-from safedist._reporting import charts, run_files
-from safedist._reporting.charts import Chart, Series, draw, number
+from safedist._reporting import run_files
+from safedist._reporting.charts import MOST_CURVES, Chart, Series, draw, number
+from safedist._reporting.history import History
+from safedist._reporting.pages import Thumbnail, as_written, grouped, thumbnail, write_page
 from safedist._reporting.pictures import PictureLog, name_in, spread
-from safedist._runtime.drafts import write_whole
-from safedist._wording import printable
+from safedist._wording import duration
 
 _MOST_CHARTS = 12
-_MOST_CURVES = 8
 _MOST_SCORES = 1000
-_SPEED = {"samples_per_second": "Samples per second", "data_wait": "Time waiting for data, %"}
+_SPEED = {
+    "samples_per_second": "Samples per second",
+    "data_wait": "Time waiting for data, %",
+    "memory_gb": "Peak memory of a device, GB",
+}
 _MOST_PICTURES = 12
-_MOMENTS_OF_A_PICTURE = 4
-_SMALLEST_SIDE = 256
-_HALF_PAGE, _WHOLE_PAGE = (550, 550), (1100, 550)
+_MOMENTS = 4
+_LONGEST_TEXT = 5000
 
 
 def write_report(folder: Path) -> None:
-    series = _read_series(folder / run_files.LOG)
-    scores = run_files.read_scores(folder / run_files.SCORES)
+    run = History(folder)
+    series, scores = run.series, run.scores
     if "data_wait" in series:
         series["data_wait"] = Series(series["data_wait"].steps, series["data_wait"].values * 100)
     validation = {name.removeprefix("val/"): own for name, own in series.items() if name.startswith("val/")}
-    training = {name: own for name, own in series.items() if not name.startswith("val/")}
-    for name in ("epoch", "skipped", *_SPEED):
-        training.pop(name, None)
-    page = _template().render(
+    about = {"Data": run.info.data, "Settings": run.settings, "Machine and versions": run.info.machine}
+    write_page(
+        folder / run_files.REPORT,
+        "report",
+        kind="run",
         name=folder.resolve().name,
-        facts=_facts(series),
+        monitor=run.monitor,
+        facts=_monitored(run) | _facts(run),
         warnings=run_files.read_warnings(folder / run_files.WARNINGS),
-        score_groups=_grouped(dict(list(scores.items())[:_MOST_SCORES])),
+        notes=list(run.info.notes.values()),
+        score_groups=grouped(dict(islice(scores.items(), _MOST_SCORES))),
         scores_left_out=max(len(scores) - _MOST_SCORES, 0),
         score_charts=_charts({name: own for name, own in validation.items() if len(own.steps) > 1}),
-        training_charts=_charts(training),
+        training_charts=_training_charts(series),
         speed_charts=[draw(title, {title: series[name]}) for name, title in _SPEED.items() if name in series],
         skipped_chart=_skipped_chart(series.get("skipped")),
-        gradients=run_files.read_gradients(folder / run_files.GRADIENTS),
+        gradients=run_files.read_as(run_files.GradientTable, folder / run_files.GRADIENTS),
         logged_pictures=_logged_pictures(folder / run_files.PICTURES),
+        texts={name: _moments_of(own) for name, own in islice(run.texts.items(), _MOST_PICTURES)},
+        about={
+            title: {name: as_written(value) for name, value in own.items() if value not in (None, [])}
+            for title, own in about.items()
+        },
         pictures=thumbnails(folder / run_files.SAMPLES),
     )
-    write_whole(folder / run_files.REPORT, page)
 
 
-@cache
-def _template() -> Template:
-    environment = Environment(
-        loader=PackageLoader("safedist._reporting", ""),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters["number"] = number
-    return environment.get_template("report.html.jinja", globals={"frame": charts})
+def _monitored(run: History) -> dict[str, str]:
+    if not run.monitor or not (best := run.best(str(run.monitor), run.monitor_mode)):
+        return {}
+    last = {f"last {run.monitor}": number(run.scores[run.monitor])} if run.monitor in run.scores else {}
+    return {f"best {run.monitor}": number(best.score), "best step": number(best.step), **last}
 
 
-def _read_series(path: Path) -> dict[str, Series]:
-    pairs: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    for line, _ in run_files.read_log(path):
-        step = line.pop("step")
-        for name, value in line.items():
-            pairs[name].extend((step, np.nan if value is None else value))
-    return {name: Series(*np.array(numbers).reshape(-1, 2).T) for name, numbers in pairs.items()}
-
-
-def _facts(series: Mapping[str, Series]) -> dict[str, str]:
-    facts = {"steps": number(max((own.steps[-1] for own in series.values()), default=0))}
+def _facts(run: History) -> dict[str, str]:
+    series, facts = run.series, {"steps": number(run.steps)}
+    if run.info.seconds:
+        facts["duration"] = duration(run.info.seconds)
     if "loss" in series:
         facts["last loss"] = number(series["loss"].values[-1])
     for name, label in (("samples_per_second", "samples per second"), ("data_wait", "of the time waiting for data")):
@@ -91,23 +81,31 @@ def _facts(series: Mapping[str, Series]) -> dict[str, str]:
     return facts
 
 
-def _grouped(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """`iou/road` and `iou/sky` under `iou`. Names with no slash are under the empty name, which comes first."""
-    groups: dict[str, dict[str, Any]] = {"": {}}
-    for name, value in values.items():
-        group, _, member = name.rpartition("/")
-        groups.setdefault(group, {})[member if group else name] = value
-    return groups
+def _training_charts(series: Mapping[str, Series]) -> list[Chart]:
+    own = {
+        name: one
+        for name, one in series.items()
+        if not name.startswith("val/") and name not in ("epoch", "skipped", *_SPEED)
+    }
+    if not {"loss_mean", "loss_max"} <= own.keys():
+        return _charts(own)
+    own.pop("loss", None)
+    between_lines = {"mean": own.pop("loss_mean"), "largest": own.pop("loss_max")}
+    return [draw("loss", between_lines, may_be_logarithmic=True), *_charts(own)]
+
+
+def _moments_of(texts: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    return [(step, text[:_LONGEST_TEXT]) for step, text in reversed(texts[-_MOMENTS:])]
 
 
 def _charts(series: Mapping[str, Series]) -> list[Chart]:
     """A chart for each plain name and each small group. Scores for many classes are left to the table."""
-    groups = _grouped(series)
+    groups = grouped(series)
     wanted = [(name, {name: own}) for name, own in groups.pop("").items()]
     for group, members in groups.items():
-        if len(members) <= _MOST_CURVES:
+        if len(members) <= MOST_CURVES:
             wanted.append((f"{group}/…", members))
-        elif not all(map(str.isdigit, members)) and (group == "loss" or len(members) <= 2 * _MOST_CURVES):
+        elif not all(map(str.isdigit, members)) and (group == "loss" or len(members) <= 2 * MOST_CURVES):
             wanted += [(f"{group}/{name}", {name: own}) for name, own in members.items()]
     wanted.sort(key=lambda chart: not chart[0].startswith("loss"))
     return [
@@ -120,13 +118,6 @@ def _skipped_chart(skipped: Series | None) -> Chart | None:
     if skipped is None or not np.nansum(skipped.values):
         return None
     return draw("Updates skipped so far", {"skipped": Series(skipped.steps, np.nancumsum(skipped.values))})
-
-
-class Thumbnail(NamedTuple):
-    name: str
-    uri: str
-    width: int
-    height: int
 
 
 def thumbnails(folder: Path) -> list[Thumbnail]:
@@ -143,23 +134,15 @@ def _logged_pictures(folder: Path) -> dict[str, list[Thumbnail]]:
     """A few moments of each name, the newest first. Of many names, those that were logged last."""
     rows = {}
     for history in sorted(PictureLog(folder).histories(), key=max, reverse=True)[:_MOST_PICTURES]:
-        steps = reversed(spread(list(history), _MOMENTS_OF_A_PICTURE))
+        steps = reversed(spread(list(history), _MOMENTS))
         if (name := name_in(history[max(history)])) is not None:
             rows[name] = list(filter(None, (_thumbnail(history[step], f"step {step}", enlarge=True) for step in steps)))
     return dict(sorted(rows.items()))
 
 
 def _thumbnail(path: Path, caption: str, *, enlarge: bool = False) -> Thumbnail | None:
-    stream = io.BytesIO()
     try:
         with Image.open(path) as image:
-            if image.mode.startswith(("I", "F")):
-                return None
-            image.thumbnail(_WHOLE_PAGE if image.width > 2.5 * image.height else _HALF_PAGE)
-            factor = max(_SMALLEST_SIDE // max(image.size), 1) if enlarge else 1
-            size = factor * image.width, factor * image.height
-            image.convert("RGB").resize(size, Image.Resampling.NEAREST).save(stream, "JPEG", quality=82)
+            return None if image.mode.startswith(("I", "F")) else thumbnail(image, caption, enlarge=enlarge)
     except (OSError, ValueError, Image.DecompressionBombError):
         return None
-    uri = f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
-    return Thumbnail(caption, uri, *size)

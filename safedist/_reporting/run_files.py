@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,9 +22,12 @@ GRADIENTS = "gradients.json"
 SPLIT_CHECK = "split_check.json"
 WARNINGS = "warnings.json"
 REPORT = "report.html"
+INFO = "run.json"
+TRACES = "traces"
 SAMPLES = "samples"
 PICTURES = "logged_pictures"
 _MOST_STEPS = 2**53
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class _GradientRow(BaseModel):
@@ -38,6 +41,21 @@ class GradientTable(BaseModel):
     rows: list[_GradientRow] = []
     findings: list[str] = []
     notes: list[str] = []
+
+
+class RunInfo(BaseModel):
+    """run.json: what was run, and on what."""
+
+    settings: dict[str, Any] = {}
+    monitor: str | None = None
+    monitor_mode: str | None = None
+    data: dict[str, Any] = {}
+    machine: dict[str, Any] = {}
+    seconds: float = 0.0
+    """Of all the launches of the run."""
+    notes: dict[str, str] = {}
+    """Why it was slow, and which steps it skipped."""
+    tracker_ids: dict[str, str] = {}
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -60,18 +78,18 @@ def read_data_record(run: Path) -> dict[str, Any] | None:
     return record or None
 
 
-def read_gradients(path: Path) -> GradientTable:
+def read_as(kind: type[Model], path: Path) -> Model:
     try:
-        return GradientTable.model_validate(_read_json(path, dict))
+        return kind.model_validate(_read_json(path, dict))
     except ValidationError:
-        return GradientTable()
+        return kind()
 
 
 def _read_json(path: Path, kind: type) -> Any:
     """The file's dict or list, or an empty one if it is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
-    except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, RecursionError):
         return kind()
     return value if isinstance(value, kind) else kind()
 
@@ -81,13 +99,13 @@ def _finite(value: Any) -> float | None:
     return value if type(value) in (int, float) and abs(value) <= sys.float_info.max else None
 
 
-def strict(values: Mapping[str, float]) -> dict[str, float | None]:
+def strict(values: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity."""
-    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+    return {name: value if isinstance(value, str) or math.isfinite(value) else None for name, value in values.items()}
 
 
 def read_log(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line of the log, with the offset of its end. A value that is no number becomes None."""
+    """Each whole line of the log, with the offset of its end. A value that is no number or text becomes None."""
     if not path.is_file():
         return
     offset = 0
@@ -100,7 +118,7 @@ def read_log(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 continue
             step = line.get("step") if text.endswith(b"\n") and isinstance(line, dict) else None
             if type(step) is int and 0 <= step < _MOST_STEPS:
-                yield {name: _finite(value) for name, value in line.items()}, offset
+                yield {name: value if type(value) is str else _finite(value) for name, value in line.items()}, offset
 
 
 class StepLog:
@@ -120,7 +138,7 @@ class StepLog:
             self._last, self._last_start, self._end = line, self._end, end
         self._write_at(self._end, b"")
 
-    def add(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
+    def add(self, step: int, epoch: int, values: Mapping[str, float | str]) -> None:
         is_repeat = self._last.get("step") == step
         start = self._last_start if is_repeat else self._end
         place = {"step": step, "epoch": epoch}

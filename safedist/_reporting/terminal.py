@@ -1,38 +1,47 @@
 """Progress on stderr: a bar on a terminal, and plain lines in a log."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from typing import Any
 
 from safedist._runtime import notices
-from safedist._wording import printable
+from safedist._wording import duration, printable
 
 _SECONDS_BETWEEN_FRAMES = 0.2
 _MOST_VALUES_IN_A_LINE = 16
+_LONGEST_TEXT = 200
+_BESIDE_THE_BAR = ("loss_mean", "loss_max", "grad_norm", "memory_gb")
 
 
 class Terminal:
-    def __init__(self, total_steps: int | None) -> None:
-        self._total_steps = total_steps
-        self._bar: Progress | None = None
+    def __init__(self, total_steps: int | None, most_seconds: float = math.inf) -> None:
+        self._total_steps, self._most_seconds = total_steps, most_seconds
+        self._started, self._beside_the_bar = time.monotonic(), ""
+        self._first_end: tuple[int, float] | None = None
+        """The first step and when it ended. It holds the checks, and so says nothing of the pace."""
+        self._bar: Any = None
         self._latest: tuple[int, int, float | None] = (0, 0, None)
         self._next_frame = 0.0
 
     def start(self, step: int) -> None:
         self._latest = (step, 0, None)
-        if not sys.stderr.isatty() or not (console := Console(stderr=True)).is_interactive:
+        if not sys.stderr.isatty():
+            return
+        from rich import progress
+        from rich.console import Console
+
+        if not (console := Console(stderr=True)).is_interactive:
             return
         # With no thread to redraw it, the bar holds no lock when a loader forks its workers.
-        self._bar = Progress(
-            MofNCompleteColumn(),
-            BarColumn(),
-            TextColumn("{task.description}", markup=False),
-            TimeElapsedColumn(),
-            TimeRemainingColumn(),
+        self._bar = progress.Progress(
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
             console=console,
             auto_refresh=False,
             redirect_stdout=sys.stdout.isatty(),
@@ -43,13 +52,14 @@ class Terminal:
         console.show_cursor()
 
     def advance(self, step: int, epoch: int, loss: float | None) -> None:
+        self._first_end = self._first_end or (step, time.monotonic())
         self._latest = (step, epoch, self._latest[2] if loss is None else loss)
         if self._bar and time.monotonic() >= self._next_frame:
             self._draw(self._bar)
 
-    def _draw(self, bar: Progress) -> None:
+    def _draw(self, bar: Any) -> None:
         step, epoch, loss = self._latest
-        description = f"epoch {epoch}" + ("" if loss is None else f"  loss {loss:.4g}")
+        description = f"epoch {epoch}" + ("" if loss is None else f"  loss {loss:.4g}") + self._beside_the_bar
         self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
         with suppress(OSError):
             bar.update(bar.task_ids[0], completed=step, description=description, refresh=True)
@@ -58,9 +68,25 @@ class Terminal:
         place = f"step {step}{f'/{self._total_steps}' if self._total_steps else ''}  epoch {epoch}"
         scores = {name: value for name, value in values.items() if name.startswith("val/")}
         others = {name: value for name, value in values.items() if name not in scores and (name != "skipped" or value)}
-        for group in (scores,) if self._bar else (others, scores):
-            if group:
-                self.say(f"{place}  {_summary(group)}")
+        if others and not self._bar:
+            self.say(f"{place}  {_summary(others)}  {self._times(step)}")
+        elif others:
+            self._beside_the_bar = f"  {_summary({name: values[name] for name in _BESIDE_THE_BAR if name in values})}"
+        if scores:
+            self.say(f"{place}  {_summary(scores)}")
+
+    def _times(self, step: int) -> str:
+        moment = time.monotonic()
+        left = self._most_seconds - (moment - self._started)
+        if self._total_steps and self._first_end and step > self._first_end[0]:
+            pace = (moment - self._first_end[1]) / (step - self._first_end[0])
+            left = min(left, pace * (self._total_steps - step))
+        return f"{duration(moment - self._started)} taken" + (f", {duration(left)} left" if left < math.inf else "")
+
+    def show_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        for name, text in texts.items():
+            line = " ".join(f"{name}: {text}".splitlines())
+            self.say(f"step {step}  {line[:_LONGEST_TEXT]}{'...' * (len(line) > _LONGEST_TEXT)}")
 
     def say(self, text: str) -> None:
         if self._bar is None:

@@ -42,6 +42,10 @@ def test_numbers_in_quotes_or_from_the_environment_are_numbers(monkeypatch):
     assert (trainer.config.max_steps, trainer.optimizers["default"].defaults["lr"]) == (1000, 0.5)
 
 
+def test_off_is_a_choice_where_the_setting_has_it():
+    assert build("run.split_check=off", "run.compile=off").config.split_check == "off"
+
+
 def test_nested_targets_may_be_functions_and_get_what_the_data_holds():
     trainer = build("model.anything=[{_target_: torch.square, input: '${dataset:weights}'}]")
     assert torch.equal(trainer.model.anything[0], trainer.val_loader.dataset.tensors[0].std(0) ** 2)

@@ -16,10 +16,12 @@ HOSTILE = "\"'><script>alert(1)</script><img src=x onerror=y>{{ 7*7 }}&amp;"
 
 
 class Page(HTMLParser):
-    def __init__(self, folder):
+    def __init__(self, path):
+        """A folder's report is written first."""
         super().__init__()
-        write_report(folder)
-        self.source, self.elements, self.texts = (folder / "report.html").read_text(), [], []
+        if path.is_dir():
+            write_report(path)
+        self.source, self.elements, self.texts = (path / "report.html" if path.is_dir() else path).read_text(), [], []
         self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):

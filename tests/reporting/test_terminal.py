@@ -6,9 +6,11 @@ import re
 import sys
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
+from safedist._reporting import terminal as terminals
 from safedist._reporting.terminal import Terminal
 
 MARKUP = "[bold red]x[/] [/nothing] :smile: {task} \x1b]0;title\x07"
@@ -31,9 +33,23 @@ def test_log_gets_plain_lines_on_stderr(capsys):
     assert out == ""
     assert err.splitlines() == [
         AS_TEXT,
-        "step 30/30  epoch 2  loss 0.25  samples_per_second 12346",
+        "step 30/30  epoch 2  loss 0.25  samples_per_second 12346  0:00 taken, 0:00 left",
         f"step 30/30  epoch 2  val/{AS_TEXT} 0.5",
     ]
+
+
+@pytest.mark.parametrize(
+    ("total", "limit", "left"), [(2011, 10**6, "1:06:40"), (2011, 100, "0:20"), (None, 100, "0:20")]
+)
+def test_time_left_goes_by_the_steps_after_the_first_or_by_the_limit(monkeypatch, capsys, total, limit, left):
+    clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
+    monkeypatch.setattr(terminals, "time", clock)
+    terminal = Terminal(total, limit)
+    for step in range(1, 12):
+        clock.seconds += 60 if step == 1 else 2
+        terminal.advance(step, 0, 1.0)
+    terminal.show(11, 0, {"loss": 1.0})
+    assert capsys.readouterr().err.endswith(f"1:20 taken, {left} left\n")
 
 
 def test_terminal_gets_a_bar_and_names_stay_text(monkeypatch):

@@ -2,7 +2,11 @@
 
 import json
 import os
+import sys
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +15,13 @@ from accelerate import PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, get_available_trackers
 from accelerate.utils import LoggerType
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torchmetrics import MeanMetric
 
 from safedist import SafedistError
 from safedist._reporting.trackers import check_installed
 from tests.evaluation.harness import refusal, rows, scorer
+from tests.ranks import Ranks
 from tests.run_folder import log_of
 from tests.training.cases import collected_warnings
 
@@ -48,6 +54,82 @@ def test_tensorboard_holds_each_step_once_also_after_a_resume(pools, tmp_path, w
     assert events(tmp_path, "val/mean") == [(2, 1.5), (4, 1.5), (6, 1.5)]
     assert json.loads((tmp_path / "metrics.json").read_text()) == {"mean": 1.5}
     assert "Which loss trains which module" in (tmp_path / "report.html").read_text()
+
+
+def test_tensorboard_gets_the_settings_with_their_types(pools, tmp_path):
+    options = {"name": "first", "config": {"width": 3, "note": "wide"}}
+    pools[1].run(fit, tmp_path, trackers={"tensorboard": options}, max_grad_norm=0.5)
+    contents = EventAccumulator(str(tmp_path / "tensorboard/first")).Reload().PluginTagToContent("hparams")
+    found = HParamsPluginData.FromString(contents["_hparams_/session_start_info"]).session_start_info.hparams
+    assert (found["max_grad_norm"].number_value, found["width"].number_value, found["note"].string_value) == (
+        0.5,
+        3,
+        "wide",
+    )
+
+
+def fit_with_wandb(folder):
+    """The runs that are opened by a launch, its resume, and a program that has its own."""
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=str(folder))
+    import wandb
+
+    runs, init = [], wandb.init
+
+    def train(name, trackers, steps):
+        settings = {"output_dir": folder / name, "trackers": trackers, "max_steps": steps, "log_every": 1}
+        trainer = scorer({"mean": MeanMetric()}, rows(torch.arange(4.0)), **settings)
+        trainer.after_evaluation(lambda _: runs[-1].update(config=dict(wandb.run.config), step=wandb.run.step))
+        trainer.fit("auto")
+        runs[-1]["is_open"] = wandb.run is not None
+
+    def noted_init(**options):
+        run = init(**options)
+        runs.append({"project": run.project, "name": run.name, "id": run.id})
+        return run
+
+    wandb.init = noted_init
+    for steps in (2, 4, 4):
+        train("cars", {"wandb": {"project": "fleet", "config": {"sizes": (1, 2)}}}, steps)
+    wandb.init(project="mine", dir=folder)
+    train("own", ["wandb"], 2)
+    wandb.teardown()
+    return runs
+
+
+def test_wandb_gets_one_run_in_one_project_and_the_programs_own_stays_open(tmp_path):
+    if not find_spec("wandb"):
+        pytest.skip("needs wandb")
+    with closing(Ranks(1)) as ranks:
+        ((first, resumed, own),) = ranks.run(fit_with_wandb, tmp_path)
+    assert {(run["project"], run["name"], run["id"], run["is_open"]) for run in (first, resumed)} == {
+        ("fleet", "cars", first["id"], False)
+    }
+    assert [resumed["config"][key] for key in ("max_steps", "max_grad_norm", "sizes")] == [4, None, [1, 2]]
+    assert (resumed["step"], own["project"], own["is_open"], own["config"]["max_steps"]) == (4, "mine", True, 2)
+
+
+def fit_twice_with_dvclive(folder):
+    opened = []
+
+    class Live(SimpleNamespace):
+        log_params = log_metric = next_step = end = lambda *_, **__: None
+
+        def __init__(self, **options):
+            opened.append(options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "dvclive", SimpleNamespace(Live=Live))
+        patch.setitem(sys.modules, "dvclive.plots", SimpleNamespace(Metric=SimpleNamespace(could_log=bool)))
+        patch.setattr("accelerate.tracking._available_trackers", [LoggerType.DVCLIVE])
+        assert not [
+            warning for steps in (2, 4) for warning in fit(folder, "auto", trackers=["dvclive"], max_steps=steps)
+        ]
+    return opened
+
+
+def test_dvclive_is_told_to_keep_its_logs(pools, tmp_path):
+    expected = [{"dir": str(tmp_path / "dvclive"), "resume": resume} for resume in (False, True)]
+    assert pools[1].run(fit_twice_with_dvclive, tmp_path) == [expected]
 
 
 class Flaky(GeneralTracker):

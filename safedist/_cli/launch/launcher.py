@@ -69,10 +69,17 @@ def _usable_cores() -> int:
     return cores
 
 
-def share_cores(processes: int) -> None:
+def _share_cores(processes: int) -> None:
     """Sets the threads of each process, unless the user or an earlier call has."""
     if sys.platform == "linux":
         os.environ.setdefault("OMP_NUM_THREADS", str(max(_usable_cores() // processes, 1)))
+
+
+def keep_all_threads() -> None:
+    """For files that are the same on any number of ranks. With a share of the threads, sums would round otherwise."""
+    _share_cores(1)
+    # Threads that spin while they wait would keep the other ranks' from the cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE, *, may_run_here: bool = True) -> None:
@@ -82,7 +89,7 @@ def launch(job: Job, processes: int = 1, cluster: Cluster = ONE_MACHINE, *, may_
         return
     if sys.platform != "linux":
         raise SafedistError("several processes need Linux. Use --nproc 1.")
-    share_cores(processes)
+    _share_cores(processes)
     # Else a set of names would have another order on each rank.
     os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
     if _QUIET:

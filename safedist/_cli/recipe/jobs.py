@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safedist._cli.analysis import write_analysis
 from safedist._cli.export import export as export_model
 from safedist._cli.launch import inspection
 from safedist._cli.recipe import data_summary, predicting
@@ -115,15 +116,17 @@ def _predict_samples(trainer: Any, samples: Any) -> None:
         notices.warn(f"the run is saved, but its report has no sample predictions: {type(error).__name__}: {error}")
 
 
-def evaluate(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool) -> None:
+def evaluate(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, out: Path | None = None) -> None:
     with inspection.stdout_reserved():
         with _building(recipe):
             builder = Builder(recipe)
             data_summary.tell_changes(builder.data, read_stored(run), resuming=False)
             trainer = builder.trainer()
         trainer._load_run(run, checkpoint, ema)
-        scores = trainer.evaluate()
+        scores = write_analysis(trainer, out) if out else trainer.evaluate()
     if trainer.rank == 0:
+        if out:
+            notices.say(f"Each sample's scores and the report are in {out}")
         print(json.dumps(strict(scores)), flush=True)
 
 

@@ -196,6 +196,8 @@ def run_config(settings: dict[str, Any]) -> TrainerConfig:
         else value
         for name, value in settings.items()
     }
+    # YAML reads `off` as false.
+    settings |= {name: "off" for name, value in settings.items() if value is False and "off" in get_args(hints[name])}
     try:
         return TrainerConfig(**settings)
     except SafedistError as error:
