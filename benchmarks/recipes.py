@@ -1,6 +1,7 @@
 """Images a second of the full-size recipes, through their trainers, on drawn pictures of their data sets' sizes.
 
 On an accelerator the recipes run as they ship, from random weights. On the CPU they run tiny, to show that they run.
+The first epoch warms up and compiles. The second is timed from the loader's empty queues to its last step.
 `--loader` gives the pictures that one loader process makes in a second of processor time, always at full size.
 """
 
@@ -8,11 +9,17 @@ import argparse
 import io
 import itertools
 import json
+import multiprocessing
 import os
+import signal
 import statistics
+import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,8 +31,9 @@ from safedist._cli.recipe.building import Builder
 from safedist._cli.recipe.loading import load_recipe
 
 DISTINCT_PICTURES = 4
-WARM_UP_STEPS = 30
+SECONDS_FOR_A_TURN = 12
 PROFILED_STEPS = 3
+TINY_BATCH_SIZE = 8
 random = np.random.default_rng(0)
 
 
@@ -106,19 +114,19 @@ class Case(NamedTuple):
     settings: tuple[str, ...] = ("model.pretrained=false",)
 
 
-SMALL_BACKBONE = ["model.backbone=test_resnet", "data.batch_size=8"]
+SMALL_BACKBONE = ["model.backbone=test_resnet"]
 CASES = {
-    "reid/bot_r50": Case(write_market, 64, 150, [*SMALL_BACKBONE, "data.size=[64,32]"]),
+    "reid/bot_r50": Case(write_market, 64, 200, [*SMALL_BACKBONE, "data.size=[64,32]"]),
     "detection/fcos_r50": Case(
         write_coco,
         16,
-        40,
+        80,
         [*SMALL_BACKBONE, "data.size=[64,64]", "model.channels=64", "model.head_convs=1"],
         # As it trains from pretrained weights. Random ones with frozen batch norm would diverge at the recipe's rate.
         ("model.pretrained=false", "model.freeze_batch_norm=true", "optimizer.lr=1e-5", "run.unused_parameters=ignore"),
     ),
-    "depth/nyu_r50": Case(write_nyu, 16, 90, [*SMALL_BACKBONE, "data.train_size=[64,64]", "model.channels=8"]),
-    "segmentation/bisenetv2": Case(write_cityscapes, 16, 80, ["data.batch_size=2", "data.train_size=[64,64]"], ()),
+    "depth/nyu_r50": Case(write_nyu, 16, 200, [*SMALL_BACKBONE, "data.train_size=[64,64]", "model.channels=8"]),
+    "segmentation/bisenetv2": Case(write_cityscapes, 16, 186, ["data.train_size=[64,64]"], ()),
 }
 
 
@@ -135,32 +143,43 @@ def pictures_per_processor_second(builder: Builder, case: Case) -> list[float]:
     return rates[1:]
 
 
-def train(trainer: Any, steps: int, warm_up: int, profile: bool) -> dict[str, float]:
-    """The clock is read once the device has caught up, before and after the timed steps."""
-    times: dict[int, float] = {}
-    profiler, started = torch.profiler.profile(), time.perf_counter()
+def train(trainer: Any, steps: int, profile: bool, wait_for_turn: Callable[[], None]) -> str:
+    times, profiler = [time.perf_counter()], torch.profiler.profile()
+
+    def read_clock() -> None:
+        if trainer.device.type != "cpu":
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter())
 
     @trainer.after_step
-    def read_clock() -> None:
-        if trainer.step in (warm_up, warm_up + steps, warm_up + steps + PROFILED_STEPS):
-            if trainer.device.type != "cpu":
-                torch.accelerator.synchronize()
-            times[trainer.step] = time.perf_counter()
-        if trainer.step == warm_up + steps + PROFILED_STEPS * profile:
+    def follow() -> None:
+        if trainer.step == steps:
+            read_clock()
+            torch.cuda.empty_cache()
+            wait_for_turn()
+        if trainer.step in (steps, 2 * steps):
+            read_clock()
+        if trainer.step == 2 * steps + (1 + PROFILED_STEPS) * profile:
             raise Finished
-        if trainer.step == warm_up + steps:
+        if trainer.step == 2 * steps + 1:
             profiler.start()
 
-    try:
+    with suppress(Finished):
         trainer.fit()
-    except Finished:
-        if profile:
-            profiler.stop()
-            print_kernels(profiler, trainer.device)
+    if profile:
+        read_clock()
+        profiler.stop()
+        print_kernels(profiler, trainer.device)
+    loader, seconds = trainer.train_loader, times[3] - times[2]
+    images = sum(map(len, loader.batch_sampler))
     lines = map(json.loads, (Path(trainer.config.output_dir) / "metrics.jsonl").read_text().splitlines())
-    waits = [line["data_wait"] for line in lines if "data_wait" in line and line["step"] > warm_up]
-    seconds = times[warm_up + steps] - times[warm_up]
-    return {"seconds": seconds, "ready": times[warm_up] - started, "data_wait": statistics.mean(waits or [0])}
+    # The first line of the epoch has the wait for its turn in it.
+    waits = [line["data_wait"] for line in lines if "data_wait" in line and line["step"] > steps][1:]
+    return (
+        f"{images / seconds:7.0f} images a second, {1000 * seconds / steps:.1f} ms a step, "
+        f"{statistics.mean(waits or [0]):.0%} waiting for {loader.num_workers} workers, "
+        f"first epoch {times[1] - times[0]:.0f} s"
+    )
 
 
 def print_kernels(profiler: Any, device: torch.device) -> None:
@@ -173,39 +192,93 @@ def print_kernels(profiler: Any, device: torch.device) -> None:
         print(f"  {microseconds / 1000 / PROFILED_STEPS:7.2f} ms {count // PROFILED_STEPS:5} x {short[:130]}")
 
 
-def measure(name: str, options: argparse.Namespace, folder: Path) -> str:
+def measure(name: str, options: argparse.Namespace, folder: Path, wait_for_turn: Callable[[], None]) -> str:
     case, is_tiny = CASES[name], not options.loader and not torch.accelerator.is_available()
-    # Workers fill their queues while the first step is checked. The warm-up outlasts most of that head start.
-    steps, warm_up = (options.steps or 2, 1) if is_tiny else (options.steps or case.steps, WARM_UP_STEPS)
-    case.write(folder / "set", case.batch_size * (6 if options.loader else warm_up + steps + PROFILED_STEPS + 1))
+    steps = 6 if options.loader else options.steps or (2 if is_tiny else case.steps)
+    batch_size = TINY_BATCH_SIZE if is_tiny else case.batch_size
+    case.write(folder / "set", batch_size * steps)
     settings = [f"data.root={folder / 'set'}", f"run.output_dir={folder / 'run'}", *case.settings]
-    settings += [f"run.compile={options.compile}", *(case.tiny if is_tiny else []), *options.set]
-    builder = Builder(load_recipe(name, [*settings, *["data.workers=0"] * options.loader]))
+    settings += [f"data.batch_size={batch_size}", "run.eval_every=1000000", "run.checkpoint_every=1000000"]
+    settings += [f"run.compile={options.compile}"] * (options.compile is not None) + case.tiny * is_tiny
+    builder = Builder(load_recipe(name, [*settings, *["data.workers=0"] * options.loader, *options.set]))
     if options.loader:
+        wait_for_turn()
         rates = pictures_per_processor_second(builder, case)
         return f"{statistics.median(rates):7.1f} pictures a processor-second ({min(rates):.1f} to {max(rates):.1f})"
     trainer = builder.trainer()
-    result = train(trainer, steps, warm_up, options.profile)
-    batch_size = trainer.train_loader.batch_size or len(next(iter(trainer.train_loader.batch_sampler)))
-    return (
-        f"{steps * batch_size / result['seconds']:7.0f} images a second{' (tiny)' * is_tiny}, "
-        f"{1000 * result['seconds'] / steps:.1f} ms a step, {result['data_wait']:.0%} waiting for "
-        f"{trainer.train_loader.num_workers} workers, ready after {result['ready']:.0f} s"
-    )
+    return train(trainer, len(trainer.train_loader), options.profile, wait_for_turn) + " (tiny)" * is_tiny
+
+
+def serve(name: str, options: argparse.Namespace, folder: Path, parent: Connection) -> None:
+    """Runs in a process group of its own, so that it can be ended together with its workers."""
+    os.setpgid(0, 0)
+
+    def wait_for_turn() -> None:
+        parent.send("ready")
+        parent.recv()
+
+    try:
+        result = measure(name, options, folder, wait_for_turn)
+    except Exception as error:
+        traceback.print_exc()
+        result = f"failed with {type(error).__name__}"
+    sys.stdout.flush()
+    parent.send(result)
+    parent.recv()
+
+
+def take_turns(names: list[str], options: argparse.Namespace, deadline: float) -> bool:
+    """The recipes get ready side by side, and are timed one at a time. Returns whether all gave a result."""
+
+    def answer(name: str, until: float) -> str:
+        try:
+            return jobs[name][1].recv() if jobs[name][1].poll(max(until - time.monotonic(), 0)) else "out of time"
+        except EOFError:
+            return "failed without a word"
+
+    def end(process: Any) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+
+    jobs, succeeded = {}, True
+    with ExitStack() as stack:
+        for name in names:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            ours, theirs = multiprocessing.Pipe()
+            process = multiprocessing.get_context("fork").Process(target=serve, args=(name, options, folder, theirs))
+            process.start()
+            theirs.close()
+            stack.callback(end, process)
+            jobs[name] = process, ours
+        states = {name: answer(name, deadline - SECONDS_FOR_A_TURN * len(names)) for name in names}
+        # Those that are not ready end first, or they would slow the others.
+        for name in sorted(names, key=lambda name: states[name] == "ready"):
+            if states[name] == "ready":
+                jobs[name][1].send("go")
+                states[name] = answer(name, deadline)
+            end(jobs[name][0])
+            print(f"{name:24}{states[name]}", flush=True)
+            succeeded &= not states[name].startswith(("failed", "out of time"))
+    return succeeded
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--steps", type=int, help="timed steps, after the warm-up")
-    parser.add_argument("--compile", action="store_true", help="as a full-length run does")
+    parser.add_argument("--steps", type=int, help="the length of an epoch")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="by default, as the recipe ships")
+    parser.add_argument("--together", action="store_true", help="get all ready at once, given the memory")
+    parser.add_argument("--limit", type=float, default=1800, help="seconds after which it gives up")
     parser.add_argument("--profile", action="store_true", help="print the dearest kernels")
     parser.add_argument("--loader", action="store_true", help="time one loader process, and no model")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for each recipe")
     options = parser.parse_args()
-    for name in options.recipe:
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"{name:24}{measure(name, options, Path(folder))}", flush=True)
+    deadline = time.monotonic() + options.limit
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    groups = [options.recipe] if options.together else [[name] for name in options.recipe]
+    results = [take_turns(names, options, deadline) for names in groups]
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":
