@@ -387,6 +387,3 @@ class _BlockReducer(Reducer):
         self._whole.hand_over(unused[:count])
         # Zeros are not None: weight decay would move a parameter that no rank used.
         take_gradients(own for own, is_unused in zip(self._sharded, unused[count:], strict=True) if is_unused)
-
-
-Sharded = FullySharded

@@ -174,6 +174,3 @@ class Zero1(Replicated):
 
     def describe_state(self) -> str:
         return f"about 1/{world.size()} of the optimizer's state"
-
-
-Owned = Zero1
