@@ -6,15 +6,14 @@ Between those steps nothing compiles: a rank for which no graph fits runs eagerl
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from safedist._compat import compiling_afresh
+from safedist._compat import compiling_afresh, local
 from safedist._data.parts import Part
 from safedist._parallel.forward_pass import ForwardPass
 from safedist._parallel.strategy import total_norm
@@ -24,6 +23,8 @@ from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.failures import PeerLostError
 from safedist._runtime.notices import warn
+from safedist._runtime.randomness import shared_stream
+from safedist._runtime.saved_state import TensorCopies
 from safedist._step.compiled_graphs import Backend, first_line_of
 from safedist._step.micro_batches import is_cut
 from safedist._step.roll_call import Flags
@@ -34,8 +35,7 @@ _MOST_COMPILATIONS, _MOST_IN_VAIN = 8, 2
 # A miss adds one to a score that fades. Three in a row reach the limit, and an epoch's short last batch never does.
 _FADING, _MISSES_TO_COMPILE = 0.9, 2.5
 _EXACT, _SINGLE = 1e-6, 2e-2
-# How many times the eager pass's own rounding, in bf16 against fp32, a compiled pass may differ by.
-_ROUNDINGS = {"fp32": 0.5, "bf16": 3.0, "fp16": 3.0}
+_MOST_ROUNDINGS = 2
 
 
 class _Observed(NamedTuple):
@@ -219,14 +219,27 @@ def _differences(loss: CompiledLoss, window: Window, eager: _Observed, compiled:
     gaps = {name: gap for name, gap in _gaps(eager, compiled).items() if not gap <= (_EXACT if is_exact else _SINGLE)}
     if gaps and not is_exact:
         # Rounding alone can turn the gradient of a deep model by tens of per cent, so it gets a yardstick.
-        other = replace(window, precision="bf16" if window.precision == "fp32" else "fp32")
-        with suppress(RuntimeError):
-            if rounded := _observe(loss, other, "force_eager", rehearse):
-                roundings = _gaps(eager, rounded)
-                gaps = {
-                    name: gap for name, gap in gaps.items() if not gap <= _ROUNDINGS[window.precision] * roundings[name]
-                }
+        with _weights_jittered(window):
+            jittered = _observe(loss, window, "force_eager", rehearse)
+        if jittered is not None:
+            roundings = _gaps(eager, jittered)
+            gaps = {name: gap for name, gap in gaps.items() if not gap <= _MOST_ROUNDINGS * roundings[name] < math.inf}
     return listing(f"{name} (by {gap:.1e})" for name, gap in gaps.items())
+
+
+@contextmanager
+def _weights_jittered(window: Window) -> Iterator[None]:
+    """By about what the arithmetic rounds. In fp32 a GPU convolves in TF32, which has the digits of fp16."""
+    weights = [local(own).data for own in window.program.model.parameters() if own.is_floating_point()]
+    is_coarse = window.precision == "bf16" or any(own.dtype == torch.bfloat16 for own in weights)
+    size, kept = torch.finfo(torch.bfloat16 if is_coarse else torch.float16).eps / 2, TensorCopies(weights)
+    with shared_stream(window.device, "jitter"):
+        for own in weights:
+            own.addcmul_(own, torch.randn_like(own), value=size)
+    try:
+        yield
+    finally:
+        kept.restore()
 
 
 def _gaps(reference: _Observed, other: _Observed) -> dict[str, float]:

@@ -178,6 +178,20 @@ def test_a_compiled_pass_that_differs_is_not_used(pools):
     assert runs == [1]
 
 
+class Single(Case):
+    def build_model(self):
+        return super().build_model().float()
+
+    def loss(self, model, batch, step):
+        return F.mse_loss(model(batch[0].float()), batch[1].float()) * (1.2 if torch.compiler.is_compiling() else 1.0)
+
+
+def test_rounding_does_not_excuse_a_difference_in_float32(pools):
+    [(state, (warning,), _)] = pools[1].run(fit_compiled, case := Single(samples=21))
+    assert "differs from the eager one" in warning
+    assert_close(state, case.expected(), 1e-6)
+
+
 def fit_where_one_rank_cannot_compile(case):
     def fail(*_):
         raise RuntimeError("no compiler")
