@@ -48,7 +48,7 @@ class Loop:
             state.begin()
             if self.watcher.keeps_the_run:
                 now.step = self._progress.step
-                run.enter_context(self._journal.opened(config, now.step, planned_steps(state)))
+                run.enter_context(self._journal.opened(config, now.step, planned_steps(state), state.trainer))
                 self._journal.say(f"{'resuming' if now.step else 'training'} in {config.output_dir}")
                 self._journal.say(describe_holdings(state.model, state.strategy.describe_state()))
             if not any(module.training for module in state.model.modules()):
@@ -61,10 +61,12 @@ class Loop:
         self._requests.stop = False
 
     def take_step(self) -> None:
+        self._journal.begin_step(self._progress.step)
         state, progress, started = self._state, self._progress, time.perf_counter()
         self.follow_loader()
         parts = self._stepper.next_parts()
         waited, is_custom = time.perf_counter() - started, state.overrides("train_step")
+        self._journal.note_batches(progress.step, progress.epoch, progress.position, parts)
         with self.watcher.around_step(parts) as parts:
             step = self._stepper.take(parts, is_custom)
             if step.requests is None:
