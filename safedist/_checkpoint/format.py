@@ -164,7 +164,8 @@ def read(folder: Path, *, lazily: bool = False, is_checked: bool = False) -> Che
         raise SafedistError(f"{folder / STATE} holds objects that are not safe to load: {error}") from None
     if (migrations.format_of(state), state["progress"]["step"]) != (manifest.format, manifest.step):
         raise DamagedError(f"{folder} is damaged: {MANIFEST} gives another format or step than {STATE} has.")
-    state, weights = migrations.migrated(state), {}
+    state = migrations.migrated(state)
+    weights: dict[str, Tensor] = {}
     for tensors in (*(read_frozen(folder, name, manifest) for name in manifest.frozen), *map(load_tensors, own)):
         weights |= tensors
     if manifest.sharded:

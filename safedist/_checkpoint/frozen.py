@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from safedist._checkpoint import format
+from safedist._checkpoint import format, migrations
 from safedist._checkpoint.format import DamagedError, FileFacts
 from safedist._checkpoint.tensor_files import digest_of, flush, write_weights
 from safedist._runtime.drafts import draft_of
@@ -83,7 +83,8 @@ class FrozenWeights:
         for folder in format.list_checkpoints(self._parent)[-1:]:
             with suppress(DamagedError):
                 manifest = format.read_manifest(folder)
-                for name, digests in manifest.frozen.items():
+                usable = {} if migrations.describes_frozen_file(manifest.format) else manifest.frozen
+                for name, digests in usable.items():
                     format.read_frozen(self._parent, name, manifest)
                     self._file, self._in_file = self._parent / name, digests
                     self._stamp = self._stamp_now()

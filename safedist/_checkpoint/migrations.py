@@ -26,7 +26,8 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_2(old: dict[str, Any]) -> dict[str, Any]:
     """It has no record of the TrainerConfig, or of the names of classes."""
-    return old | {"settings": {}, "classes": {}}
+    plans = [[name, {"counted": [], "mixes_samples": False} | plan] for name, plan in old["histories"]]
+    return old | {"settings": {}, "classes": {}, "histories": plans}
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +40,8 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         "parameters": {},
         "generators": {},
         "dtypes": {},
+        "inner": {},
+        "epochs": 0,
     }
     kept = {name: old[name] for name in ("identity", "progress", "own", "ranks")}
     renamed = {"first_identity": old["identity"], "model": old["model_extras"], "histories": old["plans"]}

@@ -19,7 +19,10 @@ class RowsError(SafedistError):
 
 
 class Collecting:
-    subject, known_dependence = "collect's result", None
+    """The work of `collect`."""
+
+    subject = "collect's result"
+    known_dependence: str | None = None
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function, self.roots = function, [function]

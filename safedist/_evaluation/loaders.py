@@ -1,7 +1,8 @@
 """The user's loader, changed so that it loses no sample."""
 
 import copy
-from typing import Any
+from collections.abc import Sized
+from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
@@ -25,7 +26,7 @@ def with_every_sample(loader: Any, name: str, *, in_order: bool) -> Any:
             f"its batches in a way of its own.\nBuild it with {'drop_last' if drops else 'shuffle'}=False."
         )
     if shuffles and not isinstance(loader.dataset, IterableDataset):
-        sampler = SequentialSampler(loader.dataset)
+        sampler = SequentialSampler(cast(Sized, loader.dataset))
     if batches is not None:
         batches = copy.copy(batches)
         vars(batches).update(drop_last=False, **{"sampler": sampler} if shuffles else {})

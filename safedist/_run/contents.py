@@ -73,7 +73,7 @@ def _own_share(state: RunState, checkpoint: Checkpoint) -> Checkpoint:
         by_number = {
             number: parameter for number, parameter in zip(numbers, held, strict=False) if parameter is not None
         }
-        for table in (each.get("state", {}) for each in (own, *optimizers.get("inner", {}).get(name, {}).values())):
+        for table in (each.get("state", {}) for each in (own, *optimizers["inner"].get(name, {}).values())):
             with_state = {number: parameter for number, parameter in by_number.items() if number in table}
             owned = state.strategy.owned_among(list(with_state.values()))
             for number, parameter in with_state.items():

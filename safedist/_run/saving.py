@@ -30,8 +30,8 @@ class Saver:
         self._state, self._drift, self._run = state, drift, Path(state.config.output_dir or "")
         self._has_run = False
         self._early_step: int | None = None
-        self._fingerprint: int | None = None
-        """Of what was scored, while hooks run that may change it."""
+        self._watched: tuple[float, int] | None = None
+        """A best score and the fingerprint of what was scored, while hooks run that may change it."""
         self._changed_step: int | None = None
         """The latest step whose score belongs to its early checkpoint."""
 
@@ -54,7 +54,8 @@ class Saver:
                     self._refuse_unknown_direction()
                     has_steps_left = not state.progress.is_finished(state.config)
                     self.checkpointer.begin(state.progress.step, recipe, has_steps_left=has_steps_left)
-                self._has_run, self.is_open, self._early_step, self._changed_step = True, True, None, None
+                self._has_run = self.is_open = True
+                self._early_step = self._changed_step = self._watched = None
                 try:
                     yield
                 finally:
@@ -75,7 +76,7 @@ class Saver:
         # The command compares the arguments of a recipe's schedule, which says more than its function can.
         answer_differences([*differences, *state.optimizer_state.differences(is_script)], config, source)
         if (saved.get("monitor", config.monitor), saved_monitor_mode(saved)) != (config.monitor, config.monitor_mode):
-            best = on_rank("the best score", lambda: (own := self.best()) and own.score) if config.monitor else None
+            best = manifest.score if (manifest := on_rank("the best score", self._best)) else None
             if best != state.progress.best_score:
                 state.progress.best_score, state.progress.evaluations_since_best = best, 0
 
@@ -107,14 +108,13 @@ class Saver:
         score = progress.scores.get(config.monitor or "")
         if self.is_open and score is not None and progress.beats_best(score, config.monitor_mode):
             self._save_early()
-            self._fingerprint = scored_fingerprint(self._state)
+            self._watched = score, scored_fingerprint(self._state)
 
     def keep_scored_weights(self) -> None:
         """Comes after those hooks."""
-        before, self._fingerprint = self._fingerprint, None
-        if before is not None and any_rank("the scored weights", before != scored_fingerprint(self._state))[0]:
-            if (score := self._score()) is not None:
-                self.checkpointer.score_early(self._state.progress.step, score)
+        watched, self._watched = self._watched, None
+        if watched and any_rank("the scored weights", watched[1] != scored_fingerprint(self._state))[0]:
+            self.checkpointer.score_early(self._state.progress.step, watched[0])
             self._changed_step = self._state.progress.step
 
     @contextmanager
@@ -154,12 +154,12 @@ class Saver:
             with phase("saving the last checkpoint"):
                 self.checkpointer.finish(state.average.model if state.average else None)
 
-    def best(self) -> format.Manifest | None:
-        folder = best_checkpoint(self._run, self._state.config)
-        return folder and format.read_manifest(folder)
+    def _best(self) -> format.Manifest | None:
+        folder = best_checkpoint(self._run, self._state.config) if self._state.config.monitor else None
+        return format.read_manifest(folder) if folder else None
 
     def describe_best(self) -> str | None:
-        if world.rank() != 0 or not self._state.config.monitor or not (best := self.best()):
+        if world.rank() != 0 or not (best := self._best()):
             return None
         return f"best: step {best.step}, with {self._state.config.monitor} {best.score:.4g}, in {self._run / BEST}"
 
