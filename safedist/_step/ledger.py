@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from safedist._runtime import world
+from safedist._runtime.activity import wait_for
 from safedist._runtime.communication import finish, start_sum
 from safedist._step.terms import TermKey
 from safedist._step.weighting import Weighting
@@ -64,7 +65,7 @@ class Ledger:
 
     def read(self) -> Results:
         """It waits for the device."""
-        return self._results(self._numbers.tolist())
+        return self._results(wait_for(self._numbers.tolist))
 
     def send_to_host(self) -> None:
         self._numbers, self._arrival = self._numbers.to("cpu", non_blocking=True), torch.Event(self._sums.device)
@@ -76,7 +77,7 @@ class Ledger:
     def receive(self) -> Results:
         """It waits only for the end of its own update, and not for what has been queued since."""
         if not self._arrival.query():
-            self._arrival.synchronize()
+            wait_for(self._arrival.synchronize)
         return self.read()
 
     def _summed(self) -> Tensor:
