@@ -151,7 +151,7 @@ class Classifier(SafeTrainer):
 def with_safedist(work: Work, turn: Turn, compiled: bool, synced: bool = False) -> None:
     if synced:
         join_alone(work)
-        world.size = lambda: OneAmongOthers(1)
+        world.size = lambda: 1 if world.is_pretending() else OneAmongOthers(1)
     config = TrainerConfig(max_epochs=1, device=work.device, precision="bf16", compile=compiled)
     Classifier(*work.build(), work.loader(turn), config).fit()
 
