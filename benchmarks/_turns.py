@@ -31,6 +31,10 @@ class Turn:
         self.report(time.perf_counter() - self._started)
         self._started = time.perf_counter()
 
+    def __deepcopy__(self, _: Any) -> "Turn":
+        """The checks copy a dataset, and a copy of the connection would close it."""
+        return self
+
     def report(self, value: Any) -> None:
         self._connection.send(value)
         self._connection.recv()
