@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import all_gather
 
 from safedist._runtime import world
 from safedist._runtime.activity import Collective, now, wait_for
@@ -103,7 +104,7 @@ def _exchange_headers(label: str, numbers: Sequence[int], serve: Callable[..., N
     own = torch.tensor(header, device=CPU)
     while True:
         table = own.new_empty(world.size(), len(own))
-        finish(_launch(dist.all_gather, "control", CPU, list(table.unbind()), own))
+        finish(_launch(all_gather, "control", CPU, list(table.unbind()), own))
         rows = table.tolist()
         asked = min((row for row in rows if row[0] == _REQUEST), default=None) if serve else None
         if serve is None or asked is None or asked == header:
@@ -173,7 +174,7 @@ def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     """Each rank's tensor, all of one shape, along a new first dimension."""
     own = tensor.contiguous()
     stacked = own.new_empty(world.size(), *own.shape)
-    finish(_start(dist.all_gather, purpose, own.device, list(stacked.unbind()), own))
+    finish(_start(all_gather, purpose, own.device, list(stacked.unbind()), own))
     return stacked
 
 
