@@ -26,7 +26,7 @@ from safedist._parallel.sync_batch_norm import GlobalBatchNorm
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.randomness import derive_seed, seed_streams
-from safedist._step.micro_batches import pieces
+from safedist._step.micro_batches import micro_batches
 from safedist._step.program import Program
 from safedist._step.rehearsal import rehearsal, uncompiled
 from safedist._step.terms import Reading, TermKey
@@ -172,11 +172,11 @@ def _measure_window(window: Window, parameters: list[nn.Parameter], trial: Trial
     )
     if world.is_pretending():
         own = replace(own, parts=[part._replace(largest=0) for part in own.parts], is_whole=False, around_pass=None)
-    for piece in pieces(own, trial.reading, with_gradients=trial.with_gradients):
-        _measure(own, piece, parameters, trial, seen)
+    for part in micro_batches(own, trial.reading, with_gradients=trial.with_gradients):
+        _measure(own, part, parameters, trial, seen)
 
 
-def _measure(window: Window, piece: Part, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
+def _measure(window: Window, part: Part, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
     optimizers = window.program.optimizers
     held, label = set(optimizers.tensors(window.optimizer)), optimizers.label(window.optimizer)
     copies = trial.repeats * (world.size() if window.is_whole else 1)
@@ -190,29 +190,29 @@ def _measure(window: Window, piece: Part, parameters: list[nn.Parameter], trial:
     take_gradients(parameters)
     with (
         window.strategy.watching_gradients(parameters, _probe) as take_probes,
-        window.forward(piece, trial.reading) as terms,
+        window.forward(part, trial.reading) as terms,
     ):
         left = take_probes()
-        if trial.with_gradients and piece.samples and held.intersection(compress(parameters, left)):
+        if trial.with_gradients and part.samples and held.intersection(compress(parameters, left)):
             note(TermKey("", OWN_BACKWARD, "sum"), 0.0, 0.0, _joined(parameters, left, window.device), trains=True)
         seen.mixes_samples |= current_pass().mixes_samples
-        own = keys = {*terms, *terms.carried} if piece.samples else set()
-        if piece.relay is None:
+        own = keys = {*terms, *terms.carried} if part.samples else set()
+        if part.relay is None:
             keys = {key for keys in gather_objects("the split check's terms", own) for key in keys}
         for key in sorted(keys):
             term = terms.get(key) if key in own else None
-            share = piece.samples / window.samples if key.is_by_share else 1
+            share = part.samples / window.samples if key.is_by_share else 1
             total = None if term is None else term.total * (share / copies)
             carried = terms.carried.get(key)
             if carried is not None:
-                carried = carried * ((piece.total / window.samples if key.is_by_share else 1) / copies)
+                carried = carried * ((part.total / window.samples if key.is_by_share else 1) / copies)
             roots, gradient = [root for root in (total, carried) if root is not None], torch.zeros(())
             if trial.with_gradients:
                 backward(roots, retain_graph=True)
                 gradient = _joined(parameters, take_probes(), window.device)
-            if piece.samples:
+            if part.samples:
                 # Without gradients, what a micro-batch takes from the gradient cache is constant.
-                is_cached = piece.relay is not None and bool(piece.relay.seen)
+                is_cached = part.relay is not None and bool(part.relay.seen)
                 count = 0.0 if term is None or term.count is None else float(term.count) / copies
                 value = 0.0 if total is None else float(total.detach())
                 note(key, value, count, gradient, is_cached or any(root.requires_grad for root in roots))

@@ -16,9 +16,9 @@ from safedist._data.reloading import Reloaded, copy_of, digest_of
 from safedist._data.whole import Division, Finished, Samples, collated, joined_parts, rows_of
 from safedist._data.workers import StandIn, loader_like
 from safedist._runtime.communication import gather_objects
-from safedist._runtime.holdings import SavedState
 from safedist._runtime.randomness import capture_streams, derive_seed, restore_streams, seed_streams, streams_preserved
 from safedist._runtime.reach import generators_among, reachable
+from safedist._runtime.saved_state import SavedState
 from safedist.errors import SafedistError
 
 _BATCHES_DRAWN_AT_ONCE = 32

@@ -17,9 +17,9 @@ from safedist._data.whole import Division, Finished, Samples, collated, joined_p
 from safedist._data.workers import StandIn, loader_like
 from safedist._runtime.communication import broadcast_object, gather_number
 from safedist._runtime.fingerprints import fingerprint
-from safedist._runtime.holdings import SavedState
 from safedist._runtime.randomness import derive_seed, seed_streams
 from safedist._runtime.reach import reachable
+from safedist._runtime.saved_state import SavedState
 from safedist.errors import SafedistError
 
 _ALONE = Place(0, 1, False)
