@@ -32,6 +32,7 @@ def write_report(folder: Path) -> None:
     if "data_wait" in series:
         series["data_wait"] = Series(series["data_wait"].steps, series["data_wait"].values * 100)
     validation = {name.removeprefix("val/"): own for name, own in series.items() if name.startswith("val/")}
+    validation = dict(sorted(validation.items(), key=lambda item: item[0] != run.monitor))
     about = {"Data": run.info.data, "Settings": run.settings, "Machine and versions": run.info.machine}
     write_page(
         folder / run_files.REPORT,

@@ -16,6 +16,8 @@ _WARM_UP = 4
 _EARLY_STRIDE, _EARLY_STEPS, _LATE_STRIDE = 3, 60, 17
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_TIMINGS, _MOST_TIMINGS = 12, 200, 4, 12
 _NOTABLE_SHARE = 0.3
+# On the CPU, more workers would take their cores from the model.
+_NOTABLE_SHARE_WITHOUT_A_GPU = 0.6
 # Less than this comes from the system's scheduling, or is not worth a word.
 _LEAST_WAIT, _LEAST_LEAD = 0.005, 0.01
 _MOST_LAG_OF_AN_IDLE_DEVICE = 0.1
@@ -110,7 +112,9 @@ def causes_of_slowness(paces: Sequence[Pace], loader: Any, is_compiled: bool) ->
     shares = [_starved_share(pace) for pace in paces]
     if slow := _slow_rank(paces):
         yield "rank", slow
-    if median(shares) > _NOTABLE_SHARE and not (slow and min(shares) < _NOTABLE_SHARE):
+    notable = _NOTABLE_SHARE if any(timing.lags for timing in paces[0].timings) else _NOTABLE_SHARE_WITHOUT_A_GPU
+    # A loader that is slow on one rank alone is that rank's fault.
+    if median(shares) > notable and not (slow and min(shares) < notable):
         workers = getattr(loader, "num_workers", None)
         cure = (
             "Load in workers of a DataLoader" if workers is None else f"Raise the loader's num_workers from {workers}"
