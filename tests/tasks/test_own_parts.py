@@ -309,3 +309,11 @@ def test_a_detector_that_starts_from_classes_in_another_order_finds_the_same(tmp
     assert not torch.allclose(ours["scores"], theirs["scores"])
     torch.testing.assert_close(ours["scores"].flip(2), theirs["scores"])
     torch.testing.assert_close(ours["boxes"].flip(2) if detector == "faster_rcnn" else ours["boxes"], theirs["boxes"])
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_training_sample_is_named_by_its_picture(tmp_path, task):
+    write_data(f"{task}/small", tmp_path)
+    dataset = DATA[task](tmp_path).train_loader.dataset
+    names = {Path(dataset.sample_name(index)) for index in range(len(dataset))}
+    assert len(names) == len(dataset) and all(path.is_file() and "train" in path.as_posix() for path in names)

@@ -1,6 +1,8 @@
 """What makes a recipe quick on an accelerator: no waits, one graph, and 8-bit samples that are otherwise unchanged."""
 
 import os
+from contextlib import ExitStack
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,8 +58,12 @@ def graphs_of_an_epoch(recipe, folder):
     compiled = torch.compile(
         trainer.compute_loss, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
     )
-    for batch in trainer.train_loader:
-        compiled(batch)
+    # Outside a step these two cannot be traced. On one process they do nothing.
+    with ExitStack() as patches:
+        for name in ("depth.losses.all_sum", "segmentation.losses.all_sum", "reid.losses.all_gather"):
+            patches.enter_context(mock.patch(f"safedist.tasks.{name}", lambda x: x))
+        for batch in trainer.train_loader:
+            compiled(batch)
     return len(graphs)
 
 

@@ -26,6 +26,9 @@ class _Pairs(Dataset):
     def __len__(self) -> int:
         return len(self.pairs)
 
+    def sample_name(self, index: int) -> str:
+        return str(self.pairs[index].image)
+
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.transform(*self.read(self.pairs[index]))
 

@@ -97,6 +97,9 @@ class TrainingImages(Dataset[dict[str, Any]]):
             pixels, target = _transformed(self._own, pixels, target)
         return {"images": pixels, "targets": target}
 
+    def sample_name(self, index: int) -> str:
+        return str(self.records[index].image)
+
     def box_slots(self) -> int:
         """How many boxes a batch has room for in each image, unless one of its images needs more."""
         most = max(len(record.labels) for record in self.records) * (4 if self.augmentation.mosaic else 1)

@@ -44,6 +44,9 @@ class Shots(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.shots)
 
+    def sample_name(self, index: int) -> str:
+        return str(self.shots[index].path)
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         path, identity, camera = self.shots[index]
         return self._pixels(path) | {"identity": identity, "camera": camera, "is_query": index < self.num_queries}
