@@ -21,7 +21,7 @@ class RowsError(SafedistError):
 class Collecting:
     """The work of `collect`."""
 
-    subject = "collect's result"
+    subject, is_in_turn = "collect's result", False
     known_dependence: str | None = None
 
     def __init__(self, function: Callable[[Any], Any]) -> None:

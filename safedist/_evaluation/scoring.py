@@ -41,7 +41,7 @@ class Scoring:
     ) -> None:
         self.idle: list[str] = []
         """The metrics that no rank has updated."""
-        self._eval_step, self._describe = eval_step, describe
+        self._eval_step, self._describe, self.is_in_turn = eval_step, describe, describe is not None
         self._members = dict(sorted(members(metrics), key=lambda member: member[0]))
         self._order = [name for name, _ in members(metrics)]
         trees = {name: take_over(member) for name, member in self._members.items()}

@@ -25,6 +25,8 @@ class Work(Protocol):
     subject: str
     roots: list[Any]
     """The user's function, and the objects that it changes."""
+    is_in_turn: bool
+    """Whether even the rounding must be the same on any number of ranks."""
     known_dependence: str | None
     """Equal on all ranks. It is read before a pass, and again after `finish`."""
 
@@ -49,7 +51,7 @@ class Sharing:
 
     def run(self, work: Work, micro_batch_size: int | None, is_interrupted: Callable[[], bool]) -> Any:
         mode = self._program.config.split_check
-        if self._is_in_turn or mode == "off" or (world.size() == 1 and not micro_batch_size):
+        if self._is_in_turn or mode == "off" or ((world.size() == 1 or work.is_in_turn) and not micro_batch_size):
             return self._run_pass(work, None if self._is_in_turn else micro_batch_size, is_interrupted, None)
         if (reason := work.known_dependence) and mode != "warn":
             self._answer(work, reason)
@@ -117,7 +119,7 @@ class Sharing:
         work.begin()
         one_pass = Pass(self.feed, see, is_interrupted)
         try:
-            one_pass.run(in_turn=self._is_in_turn)
+            one_pass.run(in_turn=self._is_in_turn or work.is_in_turn)
         finally:
             self._samples = one_pass.samples
         if one_pass.samples < least_samples:
