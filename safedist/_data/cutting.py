@@ -24,10 +24,7 @@ def micro_batch_rows(samples: int, most: int | None) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(samples * index // number for index in range(number + 1))]
 
 
-piece_rows = micro_batch_rows
-
-
-def cut_out(part: Part, rows: slice, has_fields_only: bool = False) -> Part:
+def cut_out(part: Part, rows: slice) -> Part:
     """Returns a micro-batch of the part."""
     try:
         batch = _Cutter(part.samples, rows, part.layout).cut(part.batch, "batch")

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from safedist._data.walking import count_samples
-from safedist._data.walking import tensors_in as tensors_in
 from safedist.errors import SafedistError
 
 Item = TypeVar("Item")
@@ -40,7 +39,7 @@ class Part(NamedTuple):
     largest: int = 0
     """The samples of the rank that has the most, or more."""
     relay: Any = None
-    """For a piece, what answers its all_gather and all_sum."""
+    """For a micro-batch, what answers its all_gather and all_sum."""
     ends_window: bool = False
     layout: Any = None
     """The `Layout` of its loader's batches, if the loader collates samples."""
@@ -92,9 +91,3 @@ def with_last_marked(items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
 def sequence_like(sequence: Any, items: list[Any]) -> Any:
     """Returns a list, tuple or named tuple of the same class."""
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
-
-
-def take_samples(batch: Any, rows: range, total: int) -> Any:
-    from safedist._data.cutting import take_samples
-
-    return take_samples(batch, rows, total)

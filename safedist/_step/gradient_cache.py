@@ -74,9 +74,6 @@ class EmptyCache:
                 raise
 
 
-Alone = EmptyCache
-
-
 class _FilledCache(EmptyCache):
     """Answers the collectives of one micro-batch in one pass."""
 

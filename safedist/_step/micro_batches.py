@@ -51,9 +51,6 @@ def micro_batches(window: Window, reading: Reading, *, with_gradients: bool = Tr
             yield own.micro_batch(index, cache)._replace(ends_window=is_last and index + 1 == len(caches))
 
 
-pieces = micro_batches
-
-
 def learn_side_effects(window: Window) -> None:
     """Rehearses one micro-batch, so that the passes of the gradient cache can all start alike."""
     if is_cut(window):

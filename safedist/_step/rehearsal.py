@@ -30,10 +30,8 @@ from safedist._runtime.reach import holds_state, outer_variables, reachable
 from safedist._runtime.saved_state import SavedState, memory_of
 from safedist._step.iterators import iterators_rewound
 from safedist._step.program import OwnState, Program
-from safedist._step.snapshot import LONGEST_CONTAINER, SideEffects, Snapshot, contents_of, loaders_of
+from safedist._step.snapshot import LONGEST_CONTAINER, SideEffects, contents_of, loaders_of
 from safedist._step.window import Window
-
-__all__ = ["Snapshot", "rehearsal", "rehearsing", "uncompiled"]
 
 
 @contextmanager

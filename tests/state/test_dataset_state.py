@@ -109,7 +109,7 @@ def test_a_new_transform_is_refused_until_the_setting_says_to_go_on(pools, tmp_p
 
 @pytest.mark.parametrize("world_size, workers, stop", [(3, 0, 6), (2, 2, 8)])
 def test_a_seeded_dataset_makes_the_draws_of_one_process(pools, tmp_path, world_size, workers, stop):
-    assert_resumes(pools[world_size], Switched, tmp_path, stop, draws_from=0, workers=workers, split_check="off")
+    assert_resumes(pools[world_size], Switched, tmp_path, stop, draws_from=0, workers=workers)
 
 
 def test_a_resume_that_would_change_the_draws_of_workers_is_refused(pools, tmp_path):
@@ -119,7 +119,7 @@ def test_a_resume_that_would_change_the_draws_of_workers_is_refused(pools, tmp_p
 
 
 def test_a_first_draw_after_many_samples_is_refused(pools):
-    case = Switched(draws_from=300, samples=400, batch_size=100, split_check="off")
+    case = Switched(draws_from=300, samples=400, batch_size=100)
     assert "the ranks would repeat each other's draws" in error_of(pools[2], case)
 
 
