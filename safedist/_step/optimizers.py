@@ -268,20 +268,15 @@ class Optimizers:
             inners = _inner(optimizer)
             sharing = [inner for inner in inners.values() if inner.param_groups is optimizer.param_groups]
             optimizer.load_state_dict(state["optimizers"][name])
-            for key, saved in state.get("inner", {}).get(name, {}).items():
+            for key, saved in state["inner"].get(name, {}).items():
                 if key in inners:
                     inners[key].load_state_dict(saved)
             for inner in sharing:
                 inner.param_groups = optimizer.param_groups
             self._strategy.keep_own_state(optimizer)
         self._updated_this_epoch = set(state["updated_this_epoch"])
-        self._advances, self._epochs = dict(state["advances"]), state.get("epochs", 0)
+        self._advances, self._epochs = dict(state["advances"]), state["epochs"]
         self._is_training = False
-        # Earlier checkpoints have them apart from the state.
-        switched = [own for optimizer in self._with_modes for _, own in _with_state(optimizer)]
-        if not self._strategy.divides_state:
-            for own, weights in zip(switched, state.get("training_weights", ()), strict=False):
-                own[TRAINING_WEIGHTS] = weights
 
     def move_state_to_parameters(self) -> None:
         """For state that exists before the model moves, such as Adagrad's. Loading casts it to each parameter."""

@@ -82,5 +82,5 @@ class Plans(dict[str | None, Plan]):
         self.scalers.clear()
         for name, own in state:
             terms = tuple(TermKey(*key) for key in own["terms"])
-            self[name] = Plan(terms, tuple(own.get("counted", ())), own.get("mixes_samples", False))
+            self[name] = Plan(terms, tuple(own["counted"]), own["mixes_samples"])
             self.scalers[name] = Scaler(**{key: own[key] for key in asdict(Scaler())})

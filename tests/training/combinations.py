@@ -64,6 +64,8 @@ FEATURES = {
     "hooks": EITHER,
     "validation": EITHER,
     "collecting": EITHER,
+    "scored_by_batch": [False, False, True],
+    "deterministic": [False] * 5 + [True],
     # The stop.
     "stop_at": range(1, 5),
     "stop_by": ["max_steps", "stop", "signal", "max_time"],
@@ -138,7 +140,7 @@ def prefixed(prefix, tensors):
 
 class Scoring(CaseTrainer):
     def eval_step(self, batch):
-        self.metrics["error"].update(outputs(self.model, batch), batch[1])
+        self.metrics["error"].update(self.case.scored(self.model, batch), batch[1])
 
 
 class Combination(Case):
@@ -150,7 +152,7 @@ class Combination(Case):
     algorithm, kernel, clipped = "SGD", "plain", False
     labels, hooks, validation, collecting = False, False, False, False
     stop_at, stop_by, resume_on, resume_in_pieces, stopping = 1, "max_steps", None, "as before", False
-    resume_shard = "as before"
+    resume_shard, scored_by_batch = "as before", False
 
     def __init__(self, **features):
         super().__init__(**features)
@@ -212,6 +214,10 @@ class Combination(Case):
         if step in self.idle_steps:
             return scalars, None
         return scalars, GAIN * (model.auxiliary(hidden) - y).square()[y > self.threshold]
+
+    def scored(self, model, batch):
+        values = outputs(model, batch)
+        return values - values.mean(0) if self.scored_by_batch else values
 
     def together(self, model, average, results):
         """Half precision rounds outputs by more than it moves the weights, so there they are left out."""
@@ -350,5 +356,6 @@ class Combination(Case):
         results = {"collected": outputs(model.eval(), self.held_out["day"].tensors)} if self.collecting else {}
         for prefix, own in {"": model, "ema/": average}.items():
             for name, dataset in self.held_out.items() if own and self.validation else ():
-                results[f"{prefix}{name}/error"] = F.mse_loss(outputs(own.eval(), dataset.tensors), dataset.tensors[1])
+                values = torch.cat([self.scored(own.eval(), batch) for batch in DataLoader(dataset, 3)])
+                results[f"{prefix}{name}/error"] = F.mse_loss(values, dataset.tensors[1])
         return results
