@@ -9,10 +9,13 @@ from safedist._step import compiled_graphs
 def without_code_generation():
     """The loss is still traced, differentiated and cut into a forward and a backward graph, as inductor gets them."""
     from torch._dynamo.backends.debugging import aot_eager_decomp_partition
+    from torch._inductor import config
 
-    return mock.patch.object(
-        compiled_graphs, "inductor", lambda module, inputs, _: aot_eager_decomp_partition(module, inputs)
-    )
+    def backend(module, inputs, options):
+        with config.patch(options):
+            return aot_eager_decomp_partition(module, inputs)
+
+    return mock.patch.object(compiled_graphs, "inductor", backend)
 
 
 @contextmanager
