@@ -44,7 +44,7 @@ class Feed:
         self.name, self.loader, self._device = name, loader, device
         place = Place(world.rank(), world.size(), needs_placeholder=training)
         self._source = _source_for(name, () if loader is None else loader, place, seed)
-        self.has_default_collate = getattr(loader, "collate_fn", None) is default_collate
+        self.has_default_collate = isinstance(loader, DataLoader) and loader.collate_fn is default_collate
         self._layout = None if self.has_ready_batches else Layout(loader.collate_fn, self._source.reload)
         if isinstance(loader, DataLoader) and loader.persistent_workers:
             # The collector would close their queues before it asked them to end, and then wait seconds for each.
