@@ -150,8 +150,7 @@ def test_a_set_without_detections_or_objects_is_analysed(objects, found, ap):
     assert next(iter(analysis["matrices"].values()))["counts"].sum() == len(objects) + len(found)
 
 
-def test_depths_error_by_distance_is_that_worked_out_on_paper(monkeypatch):
-    monkeypatch.setattr(depth, "compared", lambda *_: [])
+def test_depths_error_by_distance_is_that_worked_out_on_paper():
     maps = [([2.25, 1.0, 9.0], [1.5, 0.0, 7.5]), ([1.5, 1.0], [1.5, 1.25]), ([1.0], [0.0])]
     samples = [depth.score_sample(torch.tensor(estimate), torch.tensor(truth), 10) for estimate, truth in maps]
     (bands,) = depth.analyse(samples, None, None, 10)["tables"].values()
@@ -162,8 +161,7 @@ def test_depths_error_by_distance_is_that_worked_out_on_paper(monkeypatch):
     assert np.isnan(samples[2]["abs_rel"])
 
 
-def test_segmentations_confusion_is_that_worked_out_on_paper(monkeypatch):
-    monkeypatch.setattr(segmentation, "compared", lambda *_: [])
+def test_segmentations_confusion_is_that_worked_out_on_paper():
     maps = [([0, 1, 1, 2], [0, 0, 1, -1]), ([2, 2], [1, 2]), ([0], [-1])]
     samples = [segmentation.score_sample(torch.tensor(one), torch.tensor(labels), NAMES) for one, labels in maps]
     (matrix,) = segmentation.analyse(samples, None, None, NAMES)["matrices"].values()

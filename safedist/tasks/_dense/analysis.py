@@ -19,7 +19,8 @@ def compared(
 ) -> list[tuple[str, Image.Image]]:
     """For each place, the picture and the panels that `draw` makes of it, its truth and its estimate."""
     pictures = []
-    for place in places:
+    # A trainer with several validation sets has no one data set to draw from.
+    for place in places if dataset is not None else ():
         pixels, truth = dataset[place]
         width, height = panel_size(*truth.shape)
         truth = F.interpolate(truth[None, None].float(), (height, width), mode="nearest-exact")[0, 0].to(truth.dtype)

@@ -9,7 +9,7 @@ from PIL import Image, PngImagePlugin
 _MARK = "written by safedist"
 _PICTURE_NAME = re.compile(r"(train|val)-.*\.jpg|.*-(boxes|colour|matches|overlay)\.jpg|.*-(depth|fused|labels)\.png")
 # Each of these files is written with the second beside it, or starts with the second.
-_COMPANIONS = {"embeddings.npz": "matches.csv", "samples.csv": "report.html"}
+_COMPANIONS = {"embeddings.npz": "matches.csv", "samples.csv": "report.html", "analysis.json": "report.html"}
 _STARTS = {"matches.csv": (b"query,rank,match,similarity",), "detections.json": (b'[{"image_id"', b"[]")}
 
 

@@ -114,14 +114,11 @@ def analyse(
     curves, sizes = _curves_and_sizes(rows, _areas(rows, dataset), class_names)
     by_threshold = {key: (_THRESHOLDS, own) for key, own in outcomes.at(_THRESHOLDS, len(objects)).items()}
     counted = Rows(rows.images, rows.detections[is_sure & (outcomes.is_right | outcomes.is_false)], objects)
+    pictures = [] if dataset is None else _worst(samples, rows, outcomes, threshold, class_names, backgrounds)
     at = f"at the threshold {threshold:.3f}"
     return {
         "samples": samples,
-        "pictures": {
-            f"Worst samples: the truth, and the detections {at}": _worst(
-                samples, rows, outcomes, threshold, class_names, backgrounds
-            )
-        },
+        "pictures": {f"Worst samples: the truth, and the detections {at}": pictures},
         "curves": {
             "Precision and recall at an IoU of 0.5": {"x": "recall", "y": "precision", "lines": curves},
             "Scores by threshold, over all classes": {"x": "threshold", "y": "score", "lines": by_threshold},
