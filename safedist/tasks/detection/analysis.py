@@ -112,7 +112,9 @@ def analyse(
         own = outcomes.among(rows.detections[:, 6] == label)
         thresholds.append({"class": class_names[label], "objects": count} | own.best(count))
     curves, sizes = _curves_and_sizes(rows, _areas(rows, dataset), class_names)
-    by_threshold = {key: (_THRESHOLDS, own) for key, own in outcomes.at(_THRESHOLDS, len(objects)).items()}
+    # Above the highest score there is no precision.
+    steps = _THRESHOLDS[outcomes.scores.max(initial=_THRESHOLDS[0]) >= _THRESHOLDS]
+    by_threshold = {key: (steps, own) for key, own in outcomes.at(steps, len(objects)).items()}
     counted = Rows(rows.images, rows.detections[is_sure & (outcomes.is_right | outcomes.is_false)], objects)
     pictures = [] if dataset is None else _worst(samples, rows, outcomes, threshold, class_names, backgrounds)
     at = f"at the threshold {threshold:.3f}"

@@ -11,7 +11,7 @@ from torch import Tensor
 from safedist.tasks._answers.analysis import Sample, worst
 from safedist.tasks._dense.analysis import Estimate, compared
 from safedist.tasks.segmentation.metrics import confusion_of, scores_of
-from safedist.tasks.segmentation.pictures import overlay
+from safedist.tasks.segmentation.pictures import legend, overlay
 
 
 def score_sample(estimate: Tensor, labels: Tensor, class_names: Sequence[str]) -> Sample:
@@ -43,7 +43,12 @@ def analyse(samples: list[Sample], dataset: Any, estimate: Estimate, class_names
     pictures = compared(samples, worst(samples, "miou", higher_is_better=True), "miou", dataset, estimate, _draw)
     return {
         "samples": samples,
-        "pictures": {"Worst samples: the picture, its truth, and the prediction": pictures},
+        "pictures": {
+            "Worst samples: the picture, its truth, and the prediction": [
+                ("The classes", legend(class_names)),
+                *pictures,
+            ]
+        },
         "matrices": {"Confusion, in pixels": matrix | {"row_title": "truth", "column_title": "predicted"}},
         "tables": {"Scores by class": by_class},
     }
