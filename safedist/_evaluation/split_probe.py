@@ -31,8 +31,8 @@ from safedist.errors import SafedistError
 # A count of hits may agree by chance over a few samples, so small batches are probed until there are enough.
 _ENOUGH_SAMPLES, _ENOUGH_NUMBERS, _MOST_BATCHES, _MOST_NEW_SHAPES = 64, 2**17, 4, 2
 _LARGEST_TENSOR = 2**22
-_TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
-"""By the bytes of the coarsest number that went into a result."""
+_TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-5}
+"""By the bytes of the coarsest number in sight. Code in float64 often passes through float32, as `MeanMetric` does."""
 
 Outcome = Callable[[Iterator[Part], str], dict[tuple[str, int], Any]]
 """Runs the user's code on some batches at a precision, and returns what it has left."""

@@ -1,4 +1,4 @@
-"""The program that wrote the run folders in `format-2`. It uses only public names. Never change what it trains."""
+"""The program that wrote the run folders in `format-2` and `format-3`. Never change what it trains."""
 
 import signal
 

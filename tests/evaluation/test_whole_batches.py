@@ -202,3 +202,12 @@ def switches_in_evaluation(precision):
 def test_fp32_evaluates_without_tf32(pools, precision, expected):
     allowed = ("tf32", "tf32", True)
     assert pools[1].run(switches_in_evaluation, precision) == [(allowed, expected, allowed, "high")]
+
+
+def mean_in_float64():
+    metrics, model = {"m": MeanMetric().set_dtype(torch.float64)}, nn.Linear(2, 1).double()
+    return scorer(metrics, rows(X.double() / 3), model=model, split_check="error").evaluate()["m"]
+
+
+def test_rounding_to_float32_inside_a_metric_is_no_dependence(pools):
+    assert pools[2].run(mean_in_float64) == [pytest.approx(X.mean().item() / 3, rel=1e-5)] * 2
