@@ -15,6 +15,7 @@ data:
   batch_size: 16
   val_batch_size: 16
   workers: auto
+  reduced_decoding: true
 model:
   _target_: safedist.tasks.detection.DetectionModel
   num_classes: ${dataset:num_classes}

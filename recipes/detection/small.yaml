@@ -14,6 +14,7 @@ data:
   batch_size: 4
   val_batch_size: 8
   workers: auto
+  reduced_decoding: true
 model:
   _target_: safedist.tasks.detection.DetectionModel
   num_classes: ${dataset:num_classes}

@@ -14,6 +14,7 @@ data:
   images_per_identity: 4
   val_batch_size: 128
   workers: auto
+  reduced_decoding: true
   pad: 10
   flip: 0.5
   erase: 0.5

@@ -13,6 +13,7 @@ data:
   images_per_identity: 4
   val_batch_size: 64
   workers: auto
+  reduced_decoding: true
   pad: 6
   flip: 0.5
   erase: 0.5

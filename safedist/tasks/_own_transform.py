@@ -26,7 +26,7 @@ class OwnTransform:
     """
 
     def __init__(self, transform: Transform, blank: int | None = None) -> None:
-        steps = list(transform) if isinstance(transform, list | tuple) else [transform]
+        steps: list[Any] = list(transform) if isinstance(transform, list | tuple) else [transform]
         for step in steps:
             if not callable(step):
                 raise SafedistError(

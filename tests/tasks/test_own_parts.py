@@ -277,8 +277,10 @@ def test_a_large_photograph_is_decoded_small_and_keeps_its_boxes(tmp_path):
             (tmp_path / folder / split).mkdir(parents=True)
         Image.fromarray(pixels).save(tmp_path / f"images/{split}/{split}.jpg", quality=80 + len(split))
         (tmp_path / f"labels/{split}/{split}.txt").write_text("0 0.375 0.5 0.25 0.5\n")
-    dataset = DetectionData(tmp_path, size=(96, 128), flip=0).train_loader.dataset
+    dataset = DetectionData(tmp_path, size=(96, 128), flip=0, reduced_decoding=True).train_loader.dataset
     assert dataset.pictures.read(dataset.records[0], 128)[0].size == (200, 150)
+    whole = DetectionData(tmp_path, size=(96, 128)).train_loader.dataset
+    assert whole.pictures.read(whole.records[0], 128)[0].size == (1600, 1200)
     rows, columns = (dataset[0]["images"][0] > 127).nonzero().T
     assert dataset[0]["targets"]["boxes"].tolist() == [[32, 24, 64, 72]]
     assert [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] == [32, 24, 64, 72]

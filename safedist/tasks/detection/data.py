@@ -60,6 +60,7 @@ class DetectionData(Summarised):
         mosaic: Share = 0.0,
         augment_epochs: NonNegativeInt | None = None,
         transform: Transform | None = None,
+        reduced_decoding: bool = False,
         batch_size: PositiveInt = 4,
         val_batch_size: PositiveInt = 8,
         workers: Workers = 0,
@@ -76,7 +77,9 @@ class DetectionData(Summarised):
         inventory.keep(photographs(inventory, image_files))
         splits = read_splits(Reading(inventory, rule, class_file, columns, unlabelled=unlabelled), layout)
         augmentation = Augmentation(size, zoom, flip, colour_jitter, mosaic, augment_epochs, transform)
-        self._load(splits, inventory.notes, Pictures(), augmentation, batch_size, val_batch_size, workers)
+        self._load(
+            splits, inventory.notes, Pictures(reduced_decoding), augmentation, batch_size, val_batch_size, workers
+        )
 
     def _load(
         self,

@@ -43,11 +43,14 @@ class Pictures:
 
     keeps_originals = False
 
+    def __init__(self, reduced_decoding: bool) -> None:
+        self._reduces = reduced_decoding
+
     def read(self, record: Record, least_side: int | None = None) -> tuple[Image.Image, np.ndarray]:
         """The picture, perhaps scaled down as far as `least_side` allows, and its boxes at that scale."""
+        if least_side is None or not self._reduces:
+            return read_rgb(record.image), record.boxes
         image = read_rgb(record.image, least_side)
-        if least_side is None or min(image.size) < least_side:
-            return image, record.boxes
         return image, record.boxes * np.tile(np.divide(image.size, image_size(record.image)), 2)
 
 

@@ -29,6 +29,7 @@ class _Pairs(Pictures):
     keeps_originals = True
 
     def __init__(self, infrared: dict[Path, Path]) -> None:
+        super().__init__(reduced_decoding=False)
         self.infrared = infrared
 
     def read(self, record: Record, least_side: int | None = None) -> tuple[Image.Image, np.ndarray]:
@@ -38,7 +39,7 @@ class _Pairs(Pictures):
 class FusionData(DetectionData):
     """Visible and infrared images, with labels in any detection layout. Infrared is a fourth channel.
 
-    The arguments are those of `DetectionData`, and `infrared_files`: a folder or a pattern, as `image_files` is.
+    The arguments are those of `DetectionData` but `reduced_decoding`, and `infrared_files`: a folder or a pattern.
     """
 
     def __init__(

@@ -58,9 +58,11 @@ class Shots(Dataset[dict[str, Any]]):
 class _TrainingShots(Shots):
     """After the task's own steps come the user's transform, and random erasing (Zhong et al. 2020)."""
 
-    def __init__(self, shots: list[Shot], steps: v2.Transform, side: int, own: Transform | None, erase: float) -> None:
+    def __init__(
+        self, shots: list[Shot], steps: v2.Transform, least_side: int | None, own: Transform | None, erase: float
+    ) -> None:
         super().__init__(shots, steps)
-        self._least_side, self._own, self._erasing = 2 * side, own_transform(own), v2.RandomErasing(erase)
+        self._least_side, self._own, self._erasing = least_side, own_transform(own), v2.RandomErasing(erase)
 
     def _pixels(self, path: Path) -> dict[str, Any]:
         image = self.transform(read_rgb(path, self._least_side))
@@ -104,6 +106,7 @@ class ReidData(Summarised):
         gallery_split: str | None = None,
         name_pattern: str | None = None,
         transform: Transform | None = None,
+        reduced_decoding: bool = False,
         identity_from: IdentityFrom = None,
         overlap: Overlap = "leave_out",
     ) -> None:
@@ -130,7 +133,7 @@ class ReidData(Summarised):
             v2.RandomHorizontalFlip(flip),
             v2.RandomCrop(size, padding=pad),
         )
-        train_set = _TrainingShots(train, augmented, max(size), transform, erase)
+        train_set = _TrainingShots(train, augmented, 2 * max(size) if reduced_decoding else None, transform, erase)
         if transform is not None:
             train_set[0]  # A transform that does not fit should fail now, before a model is built.
         batches = IdentityBatches(
