@@ -1,7 +1,7 @@
 """The class that users subclass."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -315,11 +315,8 @@ class SafeTrainer:
     def _load_run(self, run: Path, checkpoint: str | None, ema: bool = False) -> None:
         load_run(self.__state, run, checkpoint, ema)
 
-    def _predict_into(self, inputs: list[Path], out: Path, predict: Callable[..., None] | None = None) -> None:
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
         precision = without_tf32() if self.config.precision == "fp32" else nullcontext()
         with eval_mode(nn.ModuleList(self.__state.program.modules.values())), torch.no_grad(), precision:
-            (predict or self.predict)(inputs, out)
+            yield
