@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from safedist._evaluation.model_state import eval_mode
 from safedist._reporting import run_files
 from safedist._reporting.analysis import KINDS, write_files
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import on_rank
+from safedist._runtime.drafts import make_out_folder
 from safedist.errors import SafedistError
 
 
@@ -40,17 +38,14 @@ def write_analysis(trainer: Any, out: Path) -> dict[str, float]:
 def _prepare(out: Path) -> None:
     if (out / run_files.LOG).exists():
         raise SafedistError(f"--out: {out} is a run's folder, and its report would be lost. Give {out / 'eval'}.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
+    make_out_folder(out)
 
 
 def _write(trainer: Any, scores: dict[str, float], sets: dict[str, list[Any]], out: Path) -> None:
     rows: list[dict[str, Any]] = []
     found: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
     for prefix, samples in sets.items():
-        with world.pretending_to_be_alone(), eval_mode(trainer.model), torch.no_grad():
+        with world.pretending_to_be_alone(), trainer._inferring():
             own = trainer.analyse(samples) if hasattr(trainer, "analyse") else {}
         for number, row in enumerate(own.get("samples", samples)):
             rows.append({**({"set": prefix.removesuffix("/")} if prefix else {}), "sample": number, **row})

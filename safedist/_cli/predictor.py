@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,11 @@ class Predictor:
             raise SafedistError(
                 f"a predictor takes a list, and was given a {type(inputs).__name__}. Call it with [picture]."
             )
-        with world.pretending_to_be_alone(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with (
+            world.pretending_to_be_alone(),
+            self._trainer._inferring(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
             results = self._trainer.predict_step(list(inputs)) if inputs else []
         return [{name: value.cpu() for name, value in result.items()} for result in results]
 
@@ -46,16 +51,17 @@ def load(
 ) -> Predictor:
     """The model of a recipe's run. It needs neither the data set nor a process group.
 
-    `checkpoint` is "best" or a path, and the default is the last weights. With `trust`, the run's recipe may name any
-    code, and not only safedist's, torch's and that of the working folder.
+    `checkpoint` is "best" or a path, and the default is the last weights. `device` may have a number, as in "cuda:1".
+    With `trust`, the run's recipe may name any code, and not only safedist's, torch's and the working folder's.
     """
     folder = Path(run).expanduser()
-    recipe = load_run(folder, [], trust).with_run(device=str(device), compile=False, deterministic=False)
+    kind, _, number = str(device).partition(":")
+    recipe = load_run(folder, [], trust).with_run(device=kind, compile=False, deterministic=False)
     recipe = replace(recipe, fixed=recipe.fixed | {("metrics",): None})
     # A trainer seeds the random streams and reports uncaught errors, and this program is not a job.
     hook = sys.excepthook
     try:
-        with world.pretending_to_be_alone(), streams_preserved(world.choose_device(str(device))):
+        with world.pretending_to_be_alone(), _on_device(kind, number), streams_preserved(world.choose_device(kind)):
             trainer = Builder(recipe).trainer(lazy_data=True)
             if not callable(getattr(trainer, "predict_step", None)):
                 raise SafedistError(
@@ -66,3 +72,11 @@ def load(
     finally:
         sys.excepthook = hook
     return Predictor(trainer)
+
+
+def _on_device(kind: str, number: str) -> AbstractContextManager[Any]:
+    if not number or world.choose_device(kind).type == "cpu":
+        return nullcontext()
+    if number not in map(str, range(count := torch.accelerator.device_count())):
+        raise SafedistError(f"there is no device {kind}:{number}. This machine's are numbered from 0 to {count - 1}.")
+    return torch.accelerator.device_index(int(number))

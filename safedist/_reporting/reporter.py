@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,8 @@ class Reporter:
             )
         if self._total_steps is None or step < self._total_steps:
             self._trackers.start(self._config, self._info, step)
+            if self._info.tracker_ids:
+                self._write_info()
         self._terminal.start(step)
 
     def advance(self, step: int, epoch: int, loss: float | None) -> None:
@@ -125,11 +127,14 @@ class Reporter:
         self._save_warnings()
         self._write_report()
 
+    def _write_info(self) -> None:
+        self._info.seconds = round(self._earlier_seconds + time.monotonic() - self._started, 1)
+        self.table(run_files.INFO, self._info.model_dump())
+
     def _write_report(self) -> None:
         # A finished run that is launched again stays as it is.
         if self._step > self._first_step:
-            self._info.seconds = round(self._earlier_seconds + time.monotonic() - self._started, 1)
-            self.table(run_files.INFO, self._info.model_dump())
+            self._write_info()
         with self._writing(run_files.REPORT):
             write_report(self._folder)
 
@@ -144,7 +149,10 @@ class Reporter:
 
     def _without_secrets(self, text: str) -> str:
         """A message may quote a value that the recipe took from the environment."""
-        for name in re.findall(r"\$\{oc\.env:\s*(\w+)", str(self._info.settings)):
+        recipe = ""
+        with suppress(OSError):
+            recipe = (self._folder / run_files.RECIPE).read_text(encoding="utf-8", errors="replace")
+        for name in re.findall(r"\$\{oc\.env:\s*(\w+)", recipe):
             if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
                 text = text.replace(value, f"${{oc.env:{name}}}")
         return text

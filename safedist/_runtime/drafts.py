@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from safedist.errors import SafedistError
+
 UNFINISHED = ".writing-"
 
 
@@ -23,6 +25,13 @@ def draft_of(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, text: str) -> None:
     with draft_of(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def make_out_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None
 
 
 def give_default_mode(path: Path) -> None:

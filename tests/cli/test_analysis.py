@@ -25,6 +25,7 @@ class Analysing(Regression):
     def analyse(self, samples):
         from PIL import Image
 
+        self.model(self.val_loader.dataset[0][0])
         name, found = {HOSTILE!r}, torch.cat([sample["_found"] for sample in samples])
         return {{
             "pictures": {{"Worst": [(name, Image.new("RGB", (8, 8)))]}},
@@ -44,6 +45,9 @@ def test_files_hold_each_samples_own_score_and_are_the_same_on_any_number_of_ran
         scores = json.loads(succeed(command_pools[ranks], "eval", "run", "trainer=toy.Analysing", "--out", ranks))
     for name in ("samples.csv", "report.html"):
         assert Path("1", name).read_bytes() == Path("3", name).read_bytes()
+
+    succeed(command_pools[3], "eval", "run", "trainer=toy.Analysing", "run.shard=model", "--out", "sharded")
+    assert Path("sharded/samples.csv").read_text().count("\n") == 1 + 22
 
     inputs, targets = Points(".").val_loader.dataset.tensors
     model, error = plain_model(12)

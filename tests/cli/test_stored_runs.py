@@ -18,6 +18,15 @@ from tests.cli.harness import assert_trained_as_a_plain_loop, plain_model, safed
 
 pytestmark = pytest.mark.usefixtures("project")
 TOKEN = "hf_planted0123456789"
+KEEPING = """
+from safedist._runtime.notices import show_warning
+
+class Keeping(Points):
+    def __init__(self, **given):
+        super().__init__(**given)
+        self.train_loader.dataset.token = self.note
+        show_warning(f"signed in with {self.note}")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -36,16 +45,24 @@ def files_of(run="run"):
 def test_value_from_the_environment_is_in_no_file_however_it_is_reached(monkeypatch):
     monkeypatch.setenv("TOKEN", TOKEN)
     monkeypatch.setenv("PIN", "7654321")
+    with open("toy.py", "a") as code:
+        code.write(KEEPING)
     OmegaConf.register_resolver("vault", lambda: TOKEN[::-1], replace=True)
     uses = ["${data.note}", "Bearer ${data.note}", "${dataset:note}", "${oc.select:data.note,x}", "${vault:}"]
     uses += ["${oc.decode:${oc.env:PIN}}", "${model.anything.5}", "${run.seed}"]
     launch(
-        "data.note=${oc.env:TOKEN}", f"model.anything={uses}", "run.seed=${oc.env:PIN}", "run.trackers=[tensorboard]"
+        "data.note=${oc.env:TOKEN}",
+        f"model.anything={uses}",
+        "run.seed=${oc.env:PIN}",
+        "run.trackers=[tensorboard]",
+        "data._target_=toy.Keeping",
+        "trainer.fault=${data.note}",
     )
     assert not [
         path for path, content in files_of().items() if TOKEN.encode() in content or TOKEN[::-1].encode() in content
     ]
     assert not [name for name in ("recipe.yaml", "report.html") if "7654321" in Path("run", name).read_text()]
+    assert "signed in with ${oc.env:TOKEN}" in Path("run/report.html").read_text()
     expected = [TOKEN, f"Bearer {TOKEN}", TOKEN, TOKEN, TOKEN[::-1], 7654321, 7654321, "7654321"]
     assert build_trainer(load_run(Path("run"), [])).model.anything == expected
 
@@ -132,12 +149,29 @@ def test_run_that_had_two_ends_keeps_both_under_the_command_that_made_it():
     assert_trained_as_a_plain_loop("run", 5)
 
 
-def test_finished_run_that_is_launched_again_keeps_its_recipe_and_weights():
+def test_finished_run_that_is_launched_again_changes_no_file():
     launch("run.precision=bf16")
     before = files_of()
     launch()
-    kept = [Path("run", name) for name in ("recipe.yaml", "model.safetensors", "metrics.jsonl")]
-    assert [files_of()[path] for path in kept] == [before[path] for path in kept]
+    assert files_of() == before
+
+
+@pytest.mark.parametrize("umask", [0o077, 0o022])
+def test_every_file_gets_the_umask_in_a_folder_that_all_may_write_to(umask):
+    with open("toy.py", "a") as code:
+        code.write("\n    def example_input(self):\n        return torch.rand(1, 4, dtype=torch.float64)\n")
+    Path("run/checkpoints").mkdir(parents=True)
+    for folder in ("run", "run/checkpoints"):
+        os.chmod(folder, 0o1777)
+    outer = os.umask(umask)
+    try:
+        launch("run.ema_decay=0.5", "run.monitor=error", "run.profile=[2,2]", "run.trackers=[tensorboard]")
+        jobs.export(load_run(Path("run"), []), Path("run"), None, False, Path("run/model.pt2"))
+    finally:
+        os.umask(outer)
+    modes = {str(path): path.stat().st_mode & 0o777 for path in Path("run").rglob("*") if path.name != "checkpoints"}
+    assert len(modes) > 15
+    assert modes == {name: (0o777 if os.path.isdir(name) else 0o666) & ~umask for name in modes}
 
 
 def strangers_run(**sections):
@@ -170,6 +204,12 @@ def test_strangers_run_may_not_name_other_code(target):
     with pytest.raises(SafedistError, match="add --trust"):
         build_trainer(load_run(run, []))
     assert not Path("ran").exists() and str(run.absolute()) not in sys.path
+
+
+def test_strangers_run_may_not_reach_code_through_the_data():
+    run = strangers_run(model={"_target_": "toy.Network", "features": 4, "anything": "${dataset:weights.apply_}"})
+    with pytest.raises(SafedistError, match="add --trust"):
+        build_trainer(load_run(run, []))
 
 
 def test_trust_opens_the_runs_own_modules():

@@ -1,7 +1,9 @@
 """What a run says while it goes on: its losses, its skipped steps, texts, why it is slow, and traces."""
 
+import cProfile
 import io
 import json
+import pstats
 import re
 import time
 from contextlib import redirect_stderr
@@ -140,3 +142,31 @@ def test_each_rank_traces_the_steps_of_profile_with_their_phases(pools, tmp_path
         assert {step for step in range(9) if f"safedist: step {step}" in names} == traced
         phases = ("loading from train_loader", "computing the loss", "in backward", "in the optimizer", "waiting")
         assert {"aten::mean", *(f"safedist: {phase}" for phase in phases)} <= names
+
+
+def calls_of_the_journal_in_a_step(folder):
+    """Python's and the built-in ones, that the journal makes or that are made for its clock, over 200 steps."""
+    profile = cProfile.Profile()
+    profile.runcall(fit, folder, [1] * 400, log_every=1000)
+    stats = pstats.Stats(profile).stats
+    own = {"begin_step", "end_step", "note_batches", "note_update", "note_step", "add", "_close_step", "advance"}
+    own |= {"enter", "leave", "_charge"}
+
+    def is_own(function):
+        return "_reporting" in function[0] and function[2] in own
+
+    made = (count for *_, callers in stats.values() for caller, (count, *_) in callers.items() if is_own(caller))
+    entered = (
+        count
+        for function, (*_, callers) in stats.items()
+        if is_own(function)
+        for caller, (count, *_) in callers.items()
+        if not is_own(caller)
+    )
+    return (sum(made) + sum(entered)) / 200
+
+
+def test_journal_adds_few_calls_to_a_step(pools, tmp_path):
+    (calls,) = pools[1].run(calls_of_the_journal_in_a_step, tmp_path)
+    print(calls)
+    assert 10 < calls < 50

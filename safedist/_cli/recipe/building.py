@@ -59,7 +59,9 @@ class Builder:
         self._recipe, self.nodes = recipe, nodes_of(recipe)
         layers = [upgraded(layer, self.nodes) for layer in recipe.own]
         self.values = replace(recipe, own=layers).composed(self.nodes.inherited)
-        self._references = References(self.values, lambda: self.data)
+        self._references = References(
+            self.values, lambda: self.data, is_trusted=not (recipe.distrust and recipe.distrust.is_whole)
+        )
         self._building_data = False
         self._check()
 

@@ -66,12 +66,9 @@ def train(recipe: Recipe, resume: str | None) -> None:
         keep_freed_memory()
     with _building(recipe):
         if stored := _run_to_resume(recipe, resume):
-            choice = (
-                early_config(recipe, "resume_settings").resume_settings
-                if "resume_settings" in recipe.values["run"]
-                else None
+            recipe = resumed(
+                recipe, stored.recipe, stored.folder, early_config(recipe, "resume_settings").resume_settings
             )
-            recipe = resumed(recipe, stored.recipe, stored.folder, choice)
             recipe = recipe if resume == "auto" else recipe.with_run(init_from=None)
         builder = Builder(recipe)
         if stored:
@@ -80,10 +77,13 @@ def train(recipe: Recipe, resume: str | None) -> None:
     if trainer.rank == 0 and hasattr(builder.data, "data_summary"):
         trainer._recipe_text += data_summary.describe(builder.data)
         data_summary.keep_record(builder.data, Path(trainer.config.output_dir))
+    folder = Path(trainer.config.output_dir)
+    earlier = set(folder.glob("checkpoints/step-*"))
     scores = trainer.fit(resume=resume)
+    is_as_it_was = earlier == set(folder.glob("checkpoints/step-*")) and (folder / SAMPLES).exists()
     # Rank 0 needs the others' rows of a sharded model.
     with trainer._running():
-        if trainer.rank == 0:
+        if trainer.rank == 0 and not is_as_it_was:
             _predict_samples(trainer, getattr(builder.data, "samples", None))
     if trainer.rank == 0:
         print(json.dumps(strict(scores)), flush=True)
@@ -95,7 +95,8 @@ def _run_to_resume(recipe: Recipe, resume: str | None) -> StoredRun | None:
     if source is None:
         return None
     path = Path(source).expanduser()
-    run = path.resolve().parent.parent if path.resolve().parent.name == "checkpoints" else path
+    holders = [folder for folder in path.resolve().parents[:2] if folder.name == "checkpoints"]
+    run = holders[0].parent if holders and not (path / STORED).exists() else path
     is_here = (run / STORED).is_file() and any(run.glob("checkpoints/*/manifest.json"))
     everyones = gather_objects("the stored recipe", is_here)
     if not any(everyones):

@@ -118,17 +118,17 @@ class Nodes:
 def _explained(error: Exception, node: dict[str, Any], key: Key, target: Callable[..., Any]) -> SafedistError:
     """A constructor's complaint about its arguments, in the words of the recipe."""
     frames = list(traceback.walk_tb(error.__traceback__))
-    if found := re.search(r"unexpected keyword arguments?:? [`'](\w+)", str(error), re.IGNORECASE):
-        # The keys of a function like torchvision's resnet18 are those of the class that it passes them to.
-        refuser = frames[-1][0].f_globals.get(re.split(r"[.(]", str(error))[0])
-        takers = [target, refuser] if callable(refuser) else [target]
-        if found[1] in node:
-            choices = [name for taker in takers for name in signature_of(taker).parameters]
-            return unknown_key((*key, found[1]), node[TARGET], choices)
+    # The keys of a function like torchvision's resnet18 are those of the class that it passes them to.
+    takers = [taker for taker in (target, getattr(target, "__annotations__", {}).get("return")) if callable(taker)]
+    choices = [name for taker in takers for name in signature_of(taker).parameters]
+    misspelt = [name for name in node if name not in (TARGET, *choices) and difflib.get_close_matches(name, choices)]
+    hint = f"\n{nearest_key((*key, misspelt[0]), choices)}" if misspelt else ""
     own = [
         f"\nAt {frame.f_code.co_filename}, line {line}." for frame, line in frames if is_users(frame.f_code.co_filename)
     ]
-    return SafedistError(f"{dotted(key)}: {node[TARGET]} raised {type(error).__name__}: {error}{''.join(own[-1:])}")
+    return SafedistError(
+        f"{dotted(key)}: {node[TARGET]} raised {type(error).__name__}: {error}{''.join(own[-1:])}{hint}"
+    )
 
 
 def _locate(name: Any, node_key: Key) -> Callable[..., Any]:

@@ -8,21 +8,24 @@ from typing import Any
 import torch
 
 from safedist._runtime import notices, world
+from safedist._runtime.drafts import make_out_folder
 
 _SHARED = "predict_on_all_ranks"
 
 
 def predict_alone(trainer: Any, inputs: list[Path], out: Path) -> None:
     """The other ranks may have gone, so a `predict` that calls `collect` must not wait for them."""
-    with world.pretending_to_be_alone():
-        trainer._predict_into(inputs, out)
+    make_out_folder(out)
+    with world.pretending_to_be_alone(), trainer._inferring():
+        trainer.predict(inputs, out)
 
 
 def predict(trainer: Any, inputs: list[Path], out: Path) -> None:
     with trainer._running():
         if _shares_its_work(trainer):
-            with _one_thread():
-                trainer._predict_into(inputs, out, getattr(trainer, _SHARED))
+            make_out_folder(out)
+            with _one_thread(), trainer._inferring():
+                getattr(trainer, _SHARED)(inputs, out)
         elif world.rank() == 0:
             if world.size() > 1:
                 kind = type(trainer).__name__

@@ -49,7 +49,8 @@ class References:
     back here, where the value is measured.
     """
 
-    def __init__(self, values: dict[str, Any], data: Callable[[], Any] = _no_data) -> None:
+    def __init__(self, values: dict[str, Any], data: Callable[[], Any] = _no_data, is_trusted: bool = True) -> None:
+        self._is_trusted = is_trusted
         self._values: Any = values
         self.data = data
         self._keys = [key for key, value in walk(values) if is_reference(value)]
@@ -141,6 +142,9 @@ class References:
             raise SafedistError(
                 f"${{dataset:{name}}}: {type(data).__name__} has no attribute {name}. {suggestion(name, public)}"
             ) from None
+        # From the data's attributes any function can be reached, which a node could be given to call.
+        if not self._is_trusted and ("__" in name or ("." in name and callable(self._from_data[-1]))):
+            raise SafedistError(f"${{dataset:{name}}} leads to code. If you trust whoever made the run, add --trust.")
         return self._from_data[-1]
 
     def _steps(self, name: str) -> int:

@@ -51,7 +51,7 @@ def resumed(recipe: Recipe, stored: Values, run: Path, choice: str | None) -> Re
         str(value) for key, value in walk([recipe.shipped, recipe.own, recipe.values]) if key[-1:] == (TARGET,)
     )
     cure = f"If you trust whoever made the run, launch {run / STORED} itself."
-    recipe = replace(recipe, distrust=Distrust(run.resolve(), known, cure))
+    recipe = replace(recipe, distrust=Distrust(run.resolve(), known, cure, is_whole=False))
     stored = upgraded(stored, nodes_of(recipe))
     following = deepcopy(stored)
     follow_again(following)

@@ -34,6 +34,8 @@ class Distrust:
     run: Path
     known: frozenset[str]
     cure: str
+    is_whole: bool = True
+    """False on a resume, where most of the recipe is the user's own."""
 
     def locate(self, name: Any, key: Key, locate: Callable[[Any, Key], Any]) -> Any:
         """Importing runs code too, so the name is judged first, and then what it leads to."""
