@@ -15,7 +15,7 @@ from safedist._parallel.strategy import held_by
 from safedist._run.settings import settings_of
 from safedist._run.state import RunState
 from safedist._runtime import world
-from safedist._runtime.activity import now, phase
+from safedist._runtime.activity import phase
 from safedist._runtime.communication import gather_objects, is_equal_everywhere, on_every_rank, on_rank
 from safedist._runtime.failures import PeerLostError
 from safedist._runtime.fingerprints import fingerprint
@@ -97,7 +97,6 @@ def restore(state: RunState, checkpoint: Checkpoint, source: str) -> None:
     ranks = checkpoint.state["ranks"]
     saved = checkpoint.state | (ranks[world.rank()] if len(ranks) == world.size() else {})
     saved = {name: revive(value, state.device) for name, value in saved.items() if name != "ranks"}
-    now.step = checkpoint.step
     # A buffer may have grown, and its weights then fit only afterwards.
     state.changes.load_state_dict(saved.get("changes"))
     if not misfits(state.model, checkpoint.weights)[1]:

@@ -47,9 +47,9 @@ class Loop:
             run.enter_context(self._drift.watching(self._stepper))
             state.begin()
             if self.watcher.keeps_the_run:
-                now.step = self._progress.step
-                run.enter_context(self._journal.opened(config, now.step, planned_steps(state), state.trainer))
-                self._journal.say(f"{'resuming' if now.step else 'training'} in {config.output_dir}")
+                step = now.step = self._progress.step
+                run.enter_context(self._journal.opened(config, step, planned_steps(state), state.trainer))
+                self._journal.say(f"{'resuming' if step else 'training'} in {config.output_dir}")
                 self._journal.say(describe_holdings(state.model, state.strategy.describe_state()))
             if not any(module.training for module in state.model.modules()):
                 warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
