@@ -91,6 +91,19 @@ def test_a_long_video_is_not_held_in_memory(pools, sets, tmp_path):
     assert (count, most) == (40, 10)
 
 
+def test_frames_are_turned_as_a_player_turns_them(tmp_path):
+    pixels = np.zeros((32, 64, 3), np.uint8)
+    pixels[:16, :16] = 255
+    with av.open(str(tmp_path / "phone.mp4"), "w") as container:
+        stream = container.add_stream("libx264", 12)
+        stream.width, stream.height = 64, 32
+        stream.set_display_rotation(90)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")), *stream.encode()])
+    (frame,) = video.read_frames(tmp_path / "phone.mp4")
+    # A quarter turn against the clock takes the top left corner to the bottom left.
+    assert (frame.size, frame.convert("L").getpixel((4, 60)) > 200) == ((32, 64), True)
+
+
 @pytest.mark.parametrize("content", [b"", b"some notes\n" * 50])
 def test_a_file_that_is_no_video_is_named(tmp_path, content):
     (tmp_path / "notes.mp4").write_bytes(content)

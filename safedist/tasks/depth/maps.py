@@ -86,9 +86,9 @@ def check_scale(
                 f"{problem} the range of {low:g} to {high:g} m. Set {key} to the stored value of one metre "
                 f"({_SCALES}), or change data.min_depth and data.max_depth. {_OVERRULE}"
             )
-            if outside > 1 / 3 or far_outside > 0.05 or far < high / 10:
+            if outside > 1 / 3 or far_outside > 0.05 or far < max(high / 20, min(high / 10, 1)):
                 raise SafedistError(message)
-            # A range may well be meant to cut off a sensor's poor readings at either end.
+            # A range may be meant to cut off a sensor's poor readings, and a room may be all that a far sensor saw.
             warn(message)
         if key == "data.depth_scale":
             _compare_with_stated(inventory, scale)
