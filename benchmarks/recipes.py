@@ -31,7 +31,7 @@ from safedist._cli.recipe.building import Builder
 from safedist._cli.recipe.loading import load_recipe
 
 DISTINCT_PICTURES = 4
-SECONDS_FOR_A_TURN = 12
+SECONDS_FOR_A_TURN = 15
 PROFILED_STEPS = 3
 TINY_BATCH_SIZE = 8
 random = np.random.default_rng(0)
@@ -143,8 +143,8 @@ def pictures_per_processor_second(builder: Builder, case: Case) -> list[float]:
     return rates[1:]
 
 
-def train(trainer: Any, steps: int, profile: bool, wait_for_turn: Callable[[], None]) -> str:
-    times, profiler = [time.perf_counter()], torch.profiler.profile()
+def train(trainer: Any, name: str, profile: bool, wait_for_turn: Callable[[], None]) -> None:
+    steps, times, profiler = len(trainer.train_loader), [time.perf_counter()], torch.profiler.profile()
 
     def read_clock() -> None:
         if trainer.device.type != "cpu":
@@ -157,28 +157,34 @@ def train(trainer: Any, steps: int, profile: bool, wait_for_turn: Callable[[], N
             read_clock()
             torch.cuda.empty_cache()
             wait_for_turn()
-        if trainer.step in (steps, 2 * steps):
             read_clock()
-        if trainer.step == 2 * steps + (1 + PROFILED_STEPS) * profile:
-            raise Finished
-        if trainer.step == 2 * steps + 1:
+        elif trainer.step == 2 * steps:
+            read_clock()
+            print(f"{name:24}{speed_of(trainer, times[3] - times[2])}, first epoch {times[1] - times[0]:.0f} s")
+            if not profile:
+                raise Finished
+        elif trainer.step == 2 * steps + 1:
+            read_clock()
             profiler.start()
+        elif trainer.step == 2 * steps + 1 + PROFILED_STEPS:
+            read_clock()
+            profiler.stop()
+            print_kernels(profiler, trainer.device)
+            raise Finished
 
     with suppress(Finished):
         trainer.fit()
-    if profile:
-        read_clock()
-        profiler.stop()
-        print_kernels(profiler, trainer.device)
-    loader, seconds = trainer.train_loader, times[3] - times[2]
-    images = sum(map(len, loader.batch_sampler))
+
+
+def speed_of(trainer: Any, seconds: float) -> str:
+    loader = trainer.train_loader
     lines = map(json.loads, (Path(trainer.config.output_dir) / "metrics.jsonl").read_text().splitlines())
     # The first line of the epoch has the wait for its turn in it.
-    waits = [line["data_wait"] for line in lines if "data_wait" in line and line["step"] > steps][1:]
+    waits = [line["data_wait"] for line in lines if "data_wait" in line and line["step"] > len(loader)][1:]
     return (
-        f"{images / seconds:7.0f} images a second, {1000 * seconds / steps:.1f} ms a step, "
-        f"{statistics.mean(waits or [0]):.0%} waiting for {loader.num_workers} workers, "
-        f"first epoch {times[1] - times[0]:.0f} s"
+        f"{sum(map(len, loader.batch_sampler)) / seconds:7.0f} images a second, "
+        f"{1000 * seconds / len(loader):.1f} ms a step, "
+        f"{statistics.mean(waits or [0]):.0%} waiting for {loader.num_workers} workers"
     )
 
 
@@ -192,7 +198,7 @@ def print_kernels(profiler: Any, device: torch.device) -> None:
         print(f"  {microseconds / 1000 / PROFILED_STEPS:7.2f} ms {count // PROFILED_STEPS:5} x {short[:130]}")
 
 
-def measure(name: str, options: argparse.Namespace, folder: Path, wait_for_turn: Callable[[], None]) -> str:
+def measure(name: str, options: argparse.Namespace, folder: Path, wait_for_turn: Callable[[], None]) -> None:
     case, is_tiny = CASES[name], not options.loader and not torch.accelerator.is_available()
     steps = 6 if options.loader else options.steps or (2 if is_tiny else case.steps)
     batch_size = TINY_BATCH_SIZE if is_tiny else case.batch_size
@@ -204,9 +210,10 @@ def measure(name: str, options: argparse.Namespace, folder: Path, wait_for_turn:
     if options.loader:
         wait_for_turn()
         rates = pictures_per_processor_second(builder, case)
-        return f"{statistics.median(rates):7.1f} pictures a processor-second ({min(rates):.1f} to {max(rates):.1f})"
-    trainer = builder.trainer()
-    return train(trainer, len(trainer.train_loader), options.profile, wait_for_turn) + " (tiny)" * is_tiny
+        spread = f"{min(rates):.1f} to {max(rates):.1f}"
+        print(f"{name:24}{statistics.median(rates):7.1f} pictures a processor-second ({spread})")
+    else:
+        train(builder.trainer(), name + " tiny" * is_tiny, options.profile, wait_for_turn)
 
 
 def serve(name: str, options: argparse.Namespace, folder: Path, parent: Connection) -> None:
@@ -218,11 +225,11 @@ def serve(name: str, options: argparse.Namespace, folder: Path, parent: Connecti
         parent.recv()
 
     try:
-        result = measure(name, options, folder, wait_for_turn)
+        measure(name, options, folder, wait_for_turn)
+        result = "done"
     except Exception as error:
         traceback.print_exc()
         result = f"failed with {type(error).__name__}"
-    sys.stdout.flush()
     parent.send(result)
     parent.recv()
 
@@ -241,7 +248,7 @@ def take_turns(names: list[str], options: argparse.Namespace, deadline: float) -
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
 
-    jobs, succeeded = {}, True
+    jobs = {}
     with ExitStack() as stack:
         for name in names:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
@@ -258,9 +265,9 @@ def take_turns(names: list[str], options: argparse.Namespace, deadline: float) -
                 jobs[name][1].send("go")
                 states[name] = answer(name, deadline)
             end(jobs[name][0])
-            print(f"{name:24}{states[name]}", flush=True)
-            succeeded &= not states[name].startswith(("failed", "out of time"))
-    return succeeded
+            if states[name] != "done":
+                print(f"{name:24}{states[name]}")
+    return set(states.values()) == {"done"}
 
 
 def main() -> None:
@@ -275,6 +282,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for each recipe")
     options = parser.parse_args()
     deadline = time.monotonic() + options.limit
+    sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     groups = [options.recipe] if options.together else [[name] for name in options.recipe]
     results = [take_turns(names, options, deadline) for names in groups]

@@ -1,6 +1,7 @@
 """The loader settings that every task shares."""
 
 import os
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -40,7 +41,13 @@ def validation_loader(dataset: Any, batch_size: int, workers: Workers, **options
 
 
 def _loader(dataset: Any, workers: int, **options: Any) -> DataLoader:
-    return DataLoader(dataset, num_workers=workers, pin_memory=_can_pin_memory(), **options)
+    return DataLoader(dataset, num_workers=workers, pin_memory=_can_pin_memory(), worker_init_fn=_give_way, **options)
+
+
+def _give_way(worker: int) -> None:
+    """The process that drives the device must never wait for a core. Workers have a queue to spare."""
+    with suppress(OSError):
+        os.nice(10)
 
 
 def _can_pin_memory() -> bool:

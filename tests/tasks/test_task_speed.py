@@ -81,7 +81,9 @@ def test_boxes_are_padded_to_few_counts():
     assert {slots(count) for count in range(129)} == {8, 32, 128}
 
 
-@pytest.mark.parametrize(("zoom", "rotation"), [((0.5, 2), 0), ((0.9, 1.2), 5), ((1, 1), 0), ((10, 12), 0)])
+@pytest.mark.parametrize(
+    ("zoom", "rotation"), [((0.5, 2), 0), ((0.9, 1.2), 5), ((1, 1), 0), ((1, 1), 40), ((10, 12), 0)]
+)
 def test_maps_are_augmented_as_torchvision_augments_the_whole_picture(zoom, rotation):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (70, 110, 3), np.uint8))
     target = torch.from_numpy(blocks(range(9), (35, 55), 0, np.int16))
@@ -129,8 +131,9 @@ def test_reid_gives_its_model_what_erasing_after_normalising_gives(tmp_path):
     torch.manual_seed(0)
     expected = torch.stack([v2.Compose(steps)(Image.open(shot.path)) for shot in dataset.shots])
     torch.manual_seed(0)
-    batch = torch.utils.data.default_collate(list(dataset))
+    batch = trainer.train_loader.collate_fn(list(dataset))
     assert batch["image"].dtype == torch.uint8
+    assert batch["identity"].tolist() == [shot.identity for shot in dataset.shots]
     trainer.compute_loss(batch)
     torch.testing.assert_close(seen[0], expected)
 

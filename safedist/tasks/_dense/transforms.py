@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 
 from safedist import SafedistError
 from safedist.tasks._colours import ColourJitter
+from safedist.tasks._dense.rotation import turned
 from safedist.tasks._images import IMAGENET_MEAN
 from safedist.tasks._own_transform import Transform, checked, own_transform
 
@@ -28,6 +29,8 @@ def network_input(image: Image.Image, size: Size | None) -> Tensor:
 
 def _zoomed(image: Image.Image, target: Tensor, size: Size, rows: range, columns: range) -> tuple[Tensor, Tensor]:
     """These rows and columns of the image and its map at `size`. The other pixels are never computed."""
+    if image.size == size[::-1] == target.shape[::-1] == (len(columns), len(rows)):
+        return v2.functional.pil_to_tensor(image), target
     across, down = image.width / size[1], image.height / size[0]
     box = (
         columns.start * across,
@@ -82,7 +85,7 @@ class Augmentation:
             )
         self.size, self.window, self.zoom = size, window, zoom
         fill = {tv_tensors.Image: _GREY, tv_tensors.Mask: blank}
-        self.turn = v2.RandomRotation(rotation, v2.InterpolationMode.BILINEAR, fill=fill) if rotation else None
+        self.rotation, self.blank = rotation, blank
         self.crop = v2.RandomCrop(window, pad_if_needed=True, fill=fill)
         self.flip = v2.RandomHorizontalFlip(0.5 if flip else 0.0)
         self.colours = ColourJitter(colour_jitter)
@@ -92,7 +95,7 @@ class Augmentation:
         height, width = self.size or (height, width)
         zoom = torch.empty(()).uniform_(*self.zoom).item()
         size = max(round(height * zoom), 1), max(round(width * zoom), 1)
-        if self.turn or size[0] * size[1] < _LARGE or size[0] < self.window[0] or size[1] < self.window[1]:
+        if self.rotation or size[0] * size[1] < _LARGE or size[0] < self.window[0] or size[1] < self.window[1]:
             return Zoom(size)
         # Most of a large image would be scaled for nothing, so the window is chosen first.
         place = self.crop.make_params([torch.empty(3, *size, device="meta")])
@@ -102,10 +105,11 @@ class Augmentation:
     def __call__(self, image: Image.Image, target: Tensor, zoom: Zoom | None = None) -> tuple[Tensor, Tensor]:
         size, window = zoom or self.draw_zoom(image.height, image.width)
         pixels, moved = _zoomed(image, target, size, *(window or map(range, size)))
+        if self.rotation:
+            degrees = torch.empty(()).uniform_(-self.rotation, self.rotation).item()
+            pixels, moved = turned(pixels, moved, degrees, _GREY, self.blank)
         both = tv_tensors.Image(pixels), tv_tensors.Mask(moved)
-        if not window:
-            both = self.crop(*(self.turn(*both) if self.turn else both))
-        pixels, moved = self.flip(*both)
+        pixels, moved = self.flip(*(both if window else self.crop(*both)))
         pixels = self.colours(pixels.as_subclass(Tensor))
         if self.transform:
             pixels, moved = self.transform.pair(pixels, moved)

@@ -56,16 +56,17 @@ class _DepthReader:
     def __call__(self, pair: Pair) -> tuple[Image.Image, Tensor]:
         image, stored = pair.open()
         depth = self.scales.metres(stored, pair.target)
-        used = np.full(depth.shape, self.eval_crop is None)
         if self.eval_crop:
-            used[scored_region(self.eval_crop, stored.height, stored.width, pair.target)] = True
-        depth = np.where(used & (depth > self.min_depth) & (depth < self.max_depth), depth, 0)
+            scored = np.zeros(depth.shape, bool)
+            scored[scored_region(self.eval_crop, stored.height, stored.width, pair.target)] = True
+            depth = depth * scored
         if self.benchmark_crop or self.train_crop:
             find_region = nyu_training_region if self.train_crop else benchmark_region
             region = find_region(stored.height, stored.width, pair.target)
             image = image.resize(stored.size).crop((region[1].start, region[0].start, region[1].stop, region[0].stop))
             depth = depth[region]
-        return image, torch.from_numpy(depth.astype(np.float32))
+        is_valid = (depth > self.min_depth) & (depth < self.max_depth)
+        return image, torch.from_numpy(np.where(is_valid, depth.astype(np.float32), np.float32(0)))
 
 
 class DepthData(Summarised):

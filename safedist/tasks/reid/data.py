@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 from torchvision.transforms import InterpolationMode, v2
 
 from safedist import SafedistError
@@ -79,6 +79,13 @@ class _TrainingShots(Shots):
         return torch.tensor([left, top, right, bottom])
 
 
+def _collate_training(samples: list[dict[str, Any]]) -> dict[str, Tensor]:
+    """The numbers share one block of memory. Taking a block from a worker holds up the training process's Python."""
+    numbers = torch.tensor([[sample["identity"], sample["camera"], *sample["erased"].tolist()] for sample in samples])
+    images = default_collate([sample["image"] for sample in samples])
+    return {"image": images, "identity": numbers[:, 0], "camera": numbers[:, 1], "erased": numbers[:, 2:]}
+
+
 class ReidData(Summarised):
     """Images whose identities are in their names, their folders or lists.
 
@@ -139,7 +146,7 @@ class ReidData(Summarised):
         batches = IdentityBatches(
             [shot.identity for shot in train], batch_size // images_per_identity, images_per_identity
         )
-        self.train_loader = training_loader(train_set, workers, batch_sampler=batches)
+        self.train_loader = training_loader(train_set, workers, batch_sampler=batches, collate_fn=_collate_training)
         val_set = Shots(splits.query + splits.gallery, image_transform(size), len(splits.query))
         self.val_loader = validation_loader(val_set, val_batch_size, workers)
 
