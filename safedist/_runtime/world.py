@@ -92,6 +92,9 @@ def choose_device(wanted: str) -> torch.device:
         found = f"torch's accelerator is {accelerator.type!r}" if accelerator else "torch finds no GPU"
         cure = "Give no number: each rank picks its own" if ":" in wanted else "Check the name and the driver"
         raise SafedistError(f"device is {wanted!r}, but {found}. {cure}, or set device to 'auto' or 'cpu'.")
+    if _is_pretending:
+        # This is no rank, and the program has chosen.
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
     # srun and torchrun can show each rank only its own device, and ranks that joined over gloo may share one.
     devices = torch.accelerator.device_count()
     if devices > 1:
