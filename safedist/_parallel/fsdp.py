@@ -130,6 +130,7 @@ class FullySharded(Zero1):
                 barrier("the end of the model's use")
         finally:
             self._is_running, self._progress.needs_reset = False, True
+            self._progress.messages.buffers.clear()
             self._reset()
 
     def describe_state(self) -> str:

@@ -33,6 +33,7 @@ from safedist._compat import (
     without_function_modes,
 )
 from safedist._parallel.forward_pass import ForwardPass, current_pass, is_replaying
+from safedist._parallel.fsdp_messages import Messages
 from safedist._parallel.fsdp_order import Order, require_everywhere
 from safedist._parallel.fsdp_plan import BlockPlan
 from safedist._parallel.fsdp_tensor import ON_EVERY_RANK, succeed
@@ -50,6 +51,7 @@ class Progress:
     """What the blocks of one trainer know of the step."""
 
     order: Order = field(default_factory=Order)
+    messages: Messages = field(default_factory=Messages)
     update: str = ""
     """It tells the update at hand from those that train other parameters."""
     is_stepping: bool = False
@@ -114,8 +116,8 @@ class Block:
         # Our terms are weighted for a sum.
         module.set_gradient_divide_factor(1)
         module.set_force_sum_reduction_for_comms(True)
-        module.set_custom_all_gather(_Collective(self._gather))
-        module.set_custom_reduce_scatter(_Collective(self._sum))
+        module.set_custom_all_gather(_Collective(self._gather, self._progress.messages))
+        module.set_custom_reduce_scatter(_Collective(self._sum, self._progress.messages))
         for layer in {path.rpartition(".")[0] for path in plan.parameters} - {""} if plan.half else ():
             module.get_submodule(layer).register_forward_pre_hook(self._widen_without_autocast)
 
@@ -263,19 +265,19 @@ class Block:
         if self._progress.is_training:
             self._progress.order.follow(f"gather {self.name} in {own.dtype}")
             proceed_together()
-            gather_shards(result, own)
+            gather_shards(result, own, self._progress.messages.scratch_for(result))
             return
         # Ranks evaluate different numbers of batches, and one may rehearse alone. The others then serve it.
         with world.pretending_to_be_alone(False), phase(f"gathering {self.name}, which is sharded", ON_EVERY_RANK):
             request(serve, self._number, _DTYPES.index(own.dtype), self._progress.has_replays)
-            gather_shards(result, own)
+            gather_shards(result, own, self._progress.messages.scratch_for(result))
 
     def _sum(self, result: Tensor, own: Tensor) -> None:
         action = f"sum {len(self.unsummed)} gradients of {self.name} (set {hash(frozenset(self.unsummed)) % 2**32:x})"
         self.unsummed.clear()
         (self._progress.order.follow if self._progress.is_training else require_everywhere)(action)
         proceed_together()
-        sum_shards(result, own)
+        sum_shards(result, own, self._progress.messages.scratch_for(own))
 
 
 @torch.no_grad()
@@ -285,7 +287,8 @@ def serve(number: int, dtype: int, has_replays: int) -> None:
     block._progress.has_replays |= bool(has_replays)
     with without_function_modes():
         own = torch.cat(padded_shards(block.module)).to(_DTYPES[dtype])
-        gather_shards(own.new_empty(len(own) * world.size()), own)
+        result = own.new_empty(len(own) * world.size())
+        gather_shards(result, own, block._progress.messages.scratch_for(result))
 
 
 def _made_since(first_node: int, values: Any) -> list[Any]:
@@ -299,11 +302,8 @@ def _made_since(first_node: int, values: Any) -> list[Any]:
 class _Collective:
     """What FSDP2 calls in place of its own collective, so that the watchdog sees it."""
 
-    def __init__(self, run: Callable[[Tensor, Tensor], None]) -> None:
-        self._run = run
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+    def __init__(self, run: Callable[[Tensor, Tensor], None], messages: Messages) -> None:
+        self._run, self.allocate = run, messages.allocate
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         self._run(output_tensor, input_tensor)

@@ -132,14 +132,24 @@ def _launch(operation: Callable[..., Any], purpose: Purpose, device: torch.devic
     return now.latest
 
 
-def gather_shards(result: torch.Tensor, own: torch.Tensor) -> None:
-    """The caller knows that every rank enters this now."""
-    finish(_launch(_all_gather, "gradients", own.device, result, own))
+@torch.no_grad()
+def gather_shards(result: torch.Tensor, own: torch.Tensor, scratch: torch.Tensor | None) -> None:
+    """The caller knows that every rank enters this now. With `scratch`, the back end needs no memory of its own."""
+    if scratch is None:
+        finish(_launch(_all_gather, "gradients", own.device, result, own))
+    else:
+        scratch.view(-1, len(own)).copy_(own)
+        finish(_launch(dist.all_to_all_single, "gradients", own.device, result, scratch))
 
 
-def sum_shards(result: torch.Tensor, own: torch.Tensor) -> None:
-    """Gives each rank its shard of the sum. The caller knows that every rank enters this now."""
-    finish(_launch(_reduce_scatter, "gradients", own.device, result, own))
+@torch.no_grad()
+def sum_shards(result: torch.Tensor, own: torch.Tensor, scratch: torch.Tensor | None) -> None:
+    """Gives each rank its shard of the sum, and is called as `gather_shards` is."""
+    if scratch is None:
+        finish(_launch(_reduce_scatter, "gradients", own.device, result, own))
+    else:
+        finish(_launch(dist.all_to_all_single, "gradients", own.device, scratch, own))
+        torch.sum(scratch.view(-1, len(result)), 0, out=result)
 
 
 def start_sum(tensor: torch.Tensor, purpose: Purpose) -> Collective:
