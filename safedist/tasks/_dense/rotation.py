@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 def turned(pixels: Tensor, target: Tensor, degrees: float, grey: Sequence[int], blank: int) -> tuple[Tensor, Tensor]:
     """Anticlockwise about the centre. Pixels from outside become `grey` in the image and `blank` in the map."""
-    grid = _sources(*target.shape, -math.radians(degrees % 360))
+    grid = _sources(target.shape[0], target.shape[1], -math.radians(degrees % 360))
     # A fourth channel of ones tells how much of each new pixel comes from inside.
     planes = torch.ones(1, 4, *target.shape, dtype=torch.float32)
     planes[0, :3] = pixels
