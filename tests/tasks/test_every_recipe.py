@@ -19,6 +19,7 @@ FEATURES = {
     "bf16": (["run.precision=bf16"], RECIPES),
     "ema_decay": (["run.ema_decay=0.5"], ["depth/small"]),
     "recompute": (["run.recompute=[BasicBlock]"], ["demo"]),
+    "profile": (["run.profile=[1,3]", "run.trackers=[tensorboard]"], ["demo"]),
     "max_time": (["run.max_time=1h"], ["demo"]),
     "micro_batch_size": (["run.micro_batch_size=1", "run.batch_norm=local"], ["depth/small"]),
     "shard the model": (["run.shard=model"], [recipe for recipe in RECIPES if "fusion" not in recipe]),
