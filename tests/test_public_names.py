@@ -23,6 +23,8 @@ def test_the_exported_names():
     assert {name: arguments(getattr(safedist, name)) for name in safedist.__all__ if name[0].islower()} == {
         "all_gather": "(x)",
         "all_sum": "(x)",
+        "export": "(trainer, path)",
+        "load": "(run, *, checkpoint=None, ema=False, device='auto', trust=False)",
         "process_group": "(ranks)",
     }
     assert [name for name in safedist.__all__ if name[0].isupper()] == [
