@@ -19,7 +19,7 @@ from safedist._data.parts import Part
 from safedist._evaluation.model_state import first_ranks_buffers
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import is_equal_everywhere
+from safedist._runtime.communication import is_equal_everywhere, tag_of
 from safedist._step.program import Program
 from safedist._step.whole_plan import Rules
 from safedist._step.window import Window
@@ -42,7 +42,7 @@ class Examiner:
             measure(replace(window, parts=parts, around_pass=None))
 
         with phase("in the split check"), self._first_ranks_buffers():
-            if not self._agree_on_batches(window, val_feeds):
+            if not self._ranks_agree(window, val_feeds):
                 return Report(), []
             # train_step may have effects that no rehearsal can undo, so it runs again only where it may matter.
             has_own_step = window.is_custom and step.is_train_step and world.size() > 1
@@ -55,7 +55,7 @@ class Examiner:
     def as_whole(self, window: Window, trial: Trial, rules: Rules, val_feeds: Iterable[Feed]) -> Outcome:
         size, step = window.micro_batch_size, self._steps.current
         with phase("in the split check"), self._first_ranks_buffers():
-            if not self._agree_on_batches(window, val_feeds):
+            if not self._ranks_agree(window, val_feeds):
                 return Outcome(Report(), {}, 1.0)
             if step and step.changes_batches:
                 self._sampler.as_whole(self._steps.feed, step.parts, size.samples)
@@ -87,11 +87,13 @@ class Examiner:
                 return report, ranks
             divisor *= 2
 
-    def _agree_on_batches(self, window: Window, val_feeds: Iterable[Feed]) -> bool:
-        """If the ranks do not, the update refuses that, and says more than a check could."""
+    def _ranks_agree(self, window: Window, val_feeds: Iterable[Feed]) -> bool:
+        """Where they do not, the update refuses, and says more than a check could."""
         for feed in val_feeds:
             self._sampler.check_loader(feed)
-        return is_equal_everywhere("the batches", sum(part.digest + part.total for part in window.parts) % 2**32)
+        trained = [own.requires_grad for own in self._program.optimizers.tensors(window.optimizer)]
+        facts = [(part.digest, part.total) for part in window.parts], trained
+        return is_equal_everywhere("the batches and the trained parameters", tag_of(repr(facts)))
 
     def _has_buffers(self) -> bool:
         """Says whether train_step could keep something of its samples in the model."""

@@ -45,33 +45,43 @@ class Inspector:
         self._has_mentioned_reach = False
 
     def before_update(self, window: Window) -> None:
-        needs_dry_run = window.optimizer not in self._rehearsed or window.optimizer not in self._plans
         if not window.is_whole:
-            failure = None
-            try:
-                if needs_dry_run:
-                    self._adopt(window, *self._dry_run_on_parts(window))
-                    needs_dry_run = False
-            except CannotTellError as error:
-                failure = error
-            if failure is None:
-                self._splits.check_split(window)
-            elif failure.may_follow_split:
-                self._splits.cure_failure(window, failure)
+            if self._needs_dry_run(window):
+                self._first_checks(window)
             else:
-                raise failure.original()
+                self._splits.check_split(window)
         if window.is_whole:
-            if needs_dry_run:
+            if needs_dry_run := self._needs_dry_run(window):
                 initialise_lazy_modules(window)
             self._splits.check_whole(window)
             if needs_dry_run:
                 self._adopt(window, *self._dry_run_that_fits(window))
 
+    def _needs_dry_run(self, window: Window) -> bool:
+        return window.optimizer not in self._rehearsed or window.optimizer not in self._plans
+
+    def _first_checks(self, window: Window) -> None:
+        """What the dry run finds on the ranks' parts counts only if the run stays with them."""
+        failure = None
+        try:
+            plan, observation = self._dry_run_on_parts(window)
+        except CannotTellError as error:
+            failure = error
+        if failure and not failure.may_follow_split:
+            raise failure.original()
+        if failure:
+            self._splits.cure_failure(window, failure)
+            return
+        window.plan = plan
+        self._splits.check_split(window)
+        if not window.is_whole:
+            self._adopt(window, plan, observation)
+
     def _adopt(self, window: Window, plan: Plan, observation: Observation) -> None:
         program, plans = self._program, self._plans
         if window.optimizer in plans:
             # A resumed run has heard the findings, and only had to learn what its loss changes.
-            plans[window.optimizer] = window.plan = plan.resumed_as(window.plan)
+            plans[window.optimizer] = window.plan = plan.resumed_as(plans[window.optimizer])
             self._rehearsed.add(window.optimizer)
             return
         GradientMap.of(program, observation).act_on(program.config.unused_parameters, with_orphans=not plans)

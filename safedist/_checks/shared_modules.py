@@ -12,6 +12,7 @@ from safedist._checks.passes import Batches, Subject, Trial, on_all_ranks
 from safedist._checks.split_check import CURE_BY_HAND, Comparison, Report
 from safedist._checks.together import CannotTellError
 from safedist._compat import BatchNorm
+from safedist._data.parts import Part
 from safedist._parallel.forward_pass import is_replaying
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
@@ -87,7 +88,7 @@ def share_out(window: Window, batches: Batches, rules: Rules, trial: Trial) -> O
         used = sorted(set().union(*gather_objects("the shared modules", finder.tried.union(sharing.joined))))
         used = [name for name in used if name in sharing.names()]
         if report.is_sound:
-            return _outcome(window, batches, report, finder.joined)
+            return _outcome(window, batches, report, sharing.joined)
         if not used or (report.failure and report.failure.is_out_of_memory):
             return Outcome(report, {}, 0.0)
         if not (unshared := check([])[0]).is_sound:
@@ -96,7 +97,12 @@ def share_out(window: Window, batches: Batches, rules: Rules, trial: Trial) -> O
 
 
 def _subject(window: Window, sharing: Sharing) -> Subject:
-    return lambda parts, measure: measure(replace(window, parts=parts, around_pass=sharing.around_pass))
+    def run(parts: list[Part], measure: Callable[[Window], None]) -> None:
+        if not world.is_pretending():
+            sharing.joined = dict.fromkeys(sharing.joined, 0)
+        measure(replace(window, parts=parts, around_pass=sharing.around_pass))
+
+    return run
 
 
 def _culprits(names: list[str], holds: Callable[[list[str]], bool]) -> list[str]:
@@ -119,13 +125,23 @@ class _Finder(Sharing):
     def __post_init__(self) -> None:
         self.tried: set[str] = set()
         self._signatures: set[tuple[str, str]] = set()
-        self._is_trying = False
+        self._is_trying = self._has_failed = False
 
     def names(self) -> list[str]:
-        return [name for name, own in self.modules.items() if _has_work(own) and name not in self.rules.kept_whole]
+        return [name for name, own in self.modules.items() if next(own.parameters(), None) is not None]
+
+    def _forward(self, scope: Any, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_trying:
+            return super()._forward(scope, name, forward, *args, **kwargs)
+        try:
+            return forward(*args, **kwargs)
+        except Exception:
+            # The module's hooks must still run, since they free a sharded block's weights.
+            self._has_failed = True
+            return None
 
     def rule_for(self, window: Window, name: str, forward: Any, args: Any, kwargs: Any) -> tuple[Rule, Call] | None:
-        if self._is_trying:
+        if name in self.rules.kept_whole or not _has_work(self.modules[name]):
             return None
         module, rules = self.modules[name], self.rules.calls.setdefault(name, {})
         calls, least = [Call(args, kwargs, axis) for axis in (0, 1)], max(world.size(), 2)
@@ -144,7 +160,7 @@ class _Finder(Sharing):
 
     def _tried(self, window: Window, module: nn.Module, forward: Any, call: Call) -> Rule | None:
         """Returns a rule if one row and the next few, each by themselves, make up what they give together."""
-        rows, self._is_trying = min(call.rows, _ROWS_TRIED), True
+        rows, self._is_trying, self._has_failed = min(call.rows, _ROWS_TRIED), True, False
         try:
             cuts = slice(0, rows), slice(0, 1), slice(1, rows)
             (whole, buffers), *parts = (_call(window, module, forward, call, cut) for cut in cuts)
@@ -155,7 +171,7 @@ class _Finder(Sharing):
             return None
         finally:
             self._is_trying = False
-        return Rule(call.axis, joins) if any(axis is not None for axis in joins) else None
+        return Rule(call.axis, joins) if not self._has_failed and any(axis is not None for axis in joins) else None
 
 
 def _has_work(module: nn.Module) -> bool:

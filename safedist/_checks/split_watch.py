@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from safedist._checks.drift import DriftWatch
 from safedist._checks.examiner import Examiner
 from safedist._checks.passes import HIGH_DRAWS, LOW_DRAWS, Trial
 from safedist._checks.shapes import ShapeWatch, differing_slots
@@ -162,6 +163,9 @@ class SplitWatch:
         return is_new
 
     def _learn(self, window: Window, report: Report) -> None:
+        if report.findings:
+            # Weights that have come apart give other results too, and the split is then not the cause.
+            DriftWatch(self._program, set()).compare()
         keys = {key for own in report.passes for key in own.terms}
         self._seen |= {("term", window.is_whole, key.name) for key in keys}
         self._inferred |= {key.name for key in keys if key.kind != "scalar"}

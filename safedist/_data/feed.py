@@ -1,5 +1,6 @@
 """Reading the user's single-process loader as this rank's parts, from any place in any epoch."""
 
+import atexit
 import itertools
 import weakref
 from collections.abc import Generator, Iterable, Iterator
@@ -46,6 +47,7 @@ class Feed:
         self._source = _source_for(name, () if loader is None else loader, place, seed)
         self.has_default_collate = isinstance(loader, DataLoader) and loader.collate_fn is default_collate
         self._layout = None if self.has_ready_batches else Layout(loader.collate_fn, self._source.reload)
+        self._has_lasting_workers = isinstance(self._source, IndexedParts) and loader.persistent_workers
         if isinstance(loader, DataLoader) and loader.persistent_workers:
             # The collector would close their queues before it asked them to end, and then wait seconds for each.
             weakref.finalize(self, id, self._source)
@@ -97,6 +99,10 @@ class Feed:
                 part = next(parts, None)
                 if part is None:
                     return
+                if self._has_lasting_workers:
+                    # With pinned memory torch waits seconds for each at exit, in hooks that this must come before.
+                    self._has_lasting_workers = False
+                    atexit.register(_end_workers, weakref.ref(self))
                 if part.failure:
                     raise SafedistError(f"on rank {world.rank()}, {part.failure}")
                 if not self._is_for_training:
@@ -177,10 +183,20 @@ class Feed:
         self._source.keeps_state |= state["keeps_state"]
         self._state.load_state_dict(state)
 
+    def end_workers(self) -> None:
+        self.close()
+        if isinstance(self._source, IndexedParts):
+            self._source.end_workers()
+
     def close(self) -> None:
         if self._open is not None:
             self._open.close()
         self._open = self._peeked = None
+
+
+def _end_workers(reference: "weakref.ref[Feed]") -> None:
+    if feed := reference():
+        feed.end_workers()
 
 
 def require_collated(parts: list[Part]) -> None:

@@ -139,14 +139,19 @@ class IndexedParts:
         has_own = any(not isinstance(generator, torch.Generator) or generator not in seeded for generator in own)
         self.keeps_state = has_own or (is_custom and not any(hasattr(sampler, "set_epoch") for sampler in samplers))
         self.draws = OwnDraws(loader.dataset)
-        part_loader = self._part_loader = _part_loader(loader.dataset, loader.collate_fn, self.draws)
+        self._part_loader = _part_loader(loader.dataset, loader.collate_fn, self.draws)
         self._orders = _Orders()
-        self._parts = loader_like(
-            loader, part_loader, sampler=self._orders, persistent_workers=loader.persistent_workers
-        )
+        self._parts: DataLoader[Any] | None = None
+
+    def end_workers(self) -> None:
+        """They end with the loader that has started them."""
+        self._parts = None
 
     def read(self, epoch: int, skip: int) -> Iterator[Part]:
         self._orders.pending = islice(self._plan(epoch), skip, None)
+        if self._parts is None:
+            lasting = self._loader.persistent_workers
+            self._parts = loader_like(self._loader, self._part_loader, sampler=self._orders, persistent_workers=lasting)
         yield from self._parts
 
     def first_part_unloaded(self) -> Part | None:
