@@ -75,17 +75,22 @@ class Examiner:
     def _compare(
         self, window: Window, subject: Subject, parts: list[Part], trial: Trial, focus: int
     ) -> tuple[Report, list[int]]:
-        divisor, most = 1, window.micro_batch_size.samples
+        most, is_small = window.micro_batch_size.samples, False
         while True:
             try:
-                shared, whole, ranks = self._sampler.as_split(self._steps.feed, parts, focus, most, divisor)
+                shared, whole, ranks = self._sampler.as_split(self._steps.feed, parts, focus, most, is_small=is_small)
             except CannotTellError as reason:
                 return Report.of_failure(reason), []
-            report = Comparison(window, subject, shared, whole, len(ranks)).report(trial)
-            # One process may not hold what the ranks do together.
-            if not (report.failure and report.failure.is_out_of_memory) or divisor * world.size() >= parts[0].total:
+            size, outer = window.micro_batch_size, window.micro_batch_size.samples
+            size.samples = outer and most
+            try:
+                report = Comparison(window, subject, shared, whole, len(ranks)).report(trial)
+            finally:
+                size.samples = outer
+            if not (report.failure and report.failure.is_out_of_memory) or (is_small and most == 1):
                 return report, ranks
-            divisor *= 2
+            # One process may not hold what the ranks do together.
+            most, is_small = ((most or -(-parts[0].total // world.size())) + 1) // 2, True
 
     def _ranks_agree(self, window: Window, val_feeds: Iterable[Feed]) -> bool:
         """Where they do not, the update refuses, and says more than a check could."""

@@ -82,7 +82,7 @@ class Pass:
     """What one rank saw. Tensors stand as a few numbers, which add up as the tensors do."""
 
     terms: dict[TermKey, tuple[float, float, Tensor]] = field(default_factory=dict)
-    """The weighted total, the count, and the gradient. Names start with their optimizer's, if there are several."""
+    """The weighted total, the count, and the gradient, by the number of the batch and the term's full name."""
     trains: set[str] = field(default_factory=set)
     tensors: dict[str, tuple[Any, Tensor]] = field(default_factory=dict)
     """Those that the pass has changed."""
@@ -172,17 +172,19 @@ def _measure_window(window: Window, parameters: list[nn.Parameter], trial: Trial
     )
     if world.is_pretending():
         own = replace(own, parts=[part._replace(largest=0) for part in own.parts], is_whole=False, around_pass=None)
-    for part in micro_batches(own, trial.reading, with_gradients=trial.with_gradients):
-        _measure(own, part, parameters, trial, seen)
+    # Each batch of the window is measured by itself, since only the split inside a batch is in question.
+    for number, batch in enumerate(own.parts):
+        for part in micro_batches(replace(own, parts=[batch]), trial.reading, with_gradients=trial.with_gradients):
+            _measure(own, part, str(number), parameters, trial, seen)
 
 
-def _measure(window: Window, part: Part, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
+def _measure(window: Window, part: Part, batch: str, parameters: list[nn.Parameter], trial: Trial, seen: Pass) -> None:
     optimizers = window.program.optimizers
     held, label = set(optimizers.tensors(window.optimizer)), optimizers.label(window.optimizer)
     copies = trial.repeats * (world.size() if window.is_whole else 1)
 
     def note(key: TermKey, value: float, count: float, gradient: Tensor, trains: bool) -> None:
-        key = key._replace(name=f"{label}/{key.name}" if label else key.name)
+        key = TermKey(batch, f"{label}/{key.name}" if label else key.name, key.kind)
         before = seen.terms.get(key, (0.0, 0.0, 0))
         seen.terms[key] = before[0] + value, before[1] + count, before[2] + gradient
         seen.trains |= {key.name} if trains else set()
@@ -201,11 +203,9 @@ def _measure(window: Window, part: Part, parameters: list[nn.Parameter], trial: 
             keys = {key for keys in gather_objects("the split check's terms", own) for key in keys}
         for key in sorted(keys):
             term = terms.get(key) if key in own else None
-            share = part.samples / window.samples if key.is_by_share else 1
+            share = part.samples / part.total if key.is_by_share else 1
             total = None if term is None else term.total * (share / copies)
-            carried = terms.carried.get(key)
-            if carried is not None:
-                carried = carried * ((part.total / window.samples if key.is_by_share else 1) / copies)
+            carried = terms.carried[key] / copies if key in terms.carried else None
             roots, gradient = [root for root in (total, carried) if root is not None], torch.zeros(())
             if trial.with_gradients:
                 backward(roots, retain_graph=True)

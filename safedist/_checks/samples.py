@@ -37,22 +37,24 @@ class Sampler:
             self._reload(feed, part, range(min(part.total, _MOST_SAMPLES_OF_A_LOADER)))
 
     def as_split(
-        self, feed: Feed, parts: list[Part], focus: int, micro_batch: int | None, divisor: int
+        self, feed: Feed, parts: list[Part], focus: int, most: int | None, *, is_small: bool
     ) -> tuple[Batches, Batches, list[int]]:
         """Returns the samples as the ranks share them, the same as one batch, and the ranks that have some.
 
-        With many ranks it takes those of `focus` and its neighbour, and of each rank's only the first `1 / divisor`.
+        With many ranks it takes those of `focus` and its neighbour. With `most`, it takes that many of a rank's.
         """
         makers, roots, holders = [], [], set()
         for part in parts:
             sizes = gather_number("the parts' sizes", part.samples)
             ranks = [rank for rank, size in enumerate(sizes) if size]
-            if len(ranks) > (2 if micro_batch else _MOST_RANKS_JOINED):
+            if len(ranks) > (2 if most else _MOST_RANKS_JOINED):
                 ranks = [rank for rank in ranks if rank >= min(focus, ranks[-2])][:2]
             first = sum(sizes[: ranks[0]])
-            # Two micro-batches on one rank and one on another show all that more would.
-            most = [micro_batch * (1 + (rank == ranks[0])) if micro_batch else size for rank, size in enumerate(sizes)]
-            sizes = [-(-min(size, most[rank]) // divisor) * (rank in ranks) for rank, size in enumerate(sizes)]
+            sizes = [size * (rank in ranks) for rank, size in enumerate(sizes)]
+            if most:
+                # Two micro-batches on one rank and one on another show all that more would.
+                twice = ranks[0] if len(ranks) == 1 or not is_small else None
+                sizes = [min(size, most * (1 + (rank == twice))) for rank, size in enumerate(sizes)]
             shared, whole, root = self._cut(feed, part, first, sizes)
             makers.append((shared, whole))
             roots.append(root)
