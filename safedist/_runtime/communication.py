@@ -22,7 +22,6 @@ from safedist.errors import SafedistError
 
 Value = TypeVar("Value")
 _HEADER_NUMBERS = 4
-_MOST_RANKS_TO_GATHER = 8
 _MOST_LINES = 6
 # With a blocking wait, torch starts no thread that watches NCCL's collectives.
 _NCCL_IS_WATCHED = all(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") == "0" for prefix in ("TORCH_", ""))
@@ -186,13 +185,6 @@ def gather_stacked(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
     stacked = own.new_empty(world.size(), *own.shape)
     finish(_start(all_gather, purpose, own.device, list(stacked.unbind()), own))
     return stacked
-
-
-def sum_short_vector(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
-    """gloo sums in two trips round the ranks, and gathers in one. The time of a short message is that of its trips."""
-    if tensor.is_cpu and world.size() <= _MOST_RANKS_TO_GATHER:
-        return gather_stacked(tensor, purpose).sum(0)
-    return sum_in_place(tensor, purpose)
 
 
 def broadcast_in_place(tensor: torch.Tensor, source: int, purpose: Purpose) -> None:
