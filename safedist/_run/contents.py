@@ -23,7 +23,7 @@ from safedist._runtime.randomness import CPU
 from safedist.errors import SafedistError
 
 # These are kept for each rank, where the ranks differ. At another number of ranks, all get rank 0's.
-_MAY_DIFFER = ("changes", "buffers", "tracked", "own", "data", "random")
+_MAY_DIFFER = ("arguments", "changes", "buffers", "tracked", "own", "data", "random")
 # Or, for these, nothing.
 _OF_ONE_RANK = ("buffers", "random")
 
@@ -37,6 +37,7 @@ def saveable_parts(state: RunState) -> dict[str, Any]:
     parts = {name: saveable(part.state_dict(), names.get(name, name)) for name, part in state.parts().items()}
     parts |= {"identity": state.identity(), "first_identity": state.first_identity}
     parts |= {"settings": settings_of(state.config), "classes": classes_of(state.model)}
+    parts |= {"arguments": state.changes.arguments()}
     return parts | {"model": saveable(split_state(state.model)[1], "model.state_dict()")}
 
 

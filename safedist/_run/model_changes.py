@@ -34,6 +34,26 @@ class ModelChanges:
             self._start = {key: mark for key, mark, _ in self._survey()}
         return self._start
 
+    def arguments(self) -> dict[str, Any]:
+        """The numbers and flags that the model's modules were built with. Texts are often paths or devices."""
+        return {
+            f"{path}.{name}".lstrip("."): value
+            for (kind, path, name), value in self.begin().items()
+            if kind == "setting" and not name.startswith("_") and type(value) in (bool, int, float) and value == value
+        }
+
+    def meet_saved_arguments(self, saved: dict[str, Any], *, keeps_saved: bool, has_same_ranks: bool) -> list[str]:
+        """Returns a line for each that differs. An int may follow the number of ranks, as the size of a part does."""
+        own, lines = self.arguments(), []
+        for key, value in saved.items():
+            if own.get(key, value) != value and (has_same_ranks or type(value) is not int):
+                lines.append(f"  the model's {key}: the run has {value}, the program {own[key]}")
+                if keeps_saved:
+                    path, _, name = key.rpartition(".")
+                    setattr(self._model.get_submodule(path), name, value)
+                    self.begin()["setting", path, name] = value
+        return lines
+
     def state_dict(self) -> list[Any]:
         start = self.begin()
         changed = {key: value for key, mark, value in self._survey() if key not in start or mark != start[key]}

@@ -17,9 +17,11 @@ from safedist._run.settings import answer_differences, meet_saved_settings, save
 from safedist._run.state import RunState
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import any_rank, barrier, on_every_rank, on_rank
+from safedist._runtime.communication import any_rank, barrier, gather_objects, on_every_rank, on_rank
 from safedist._runtime.failures import is_out_of_memory
 from safedist.errors import SafedistError
+
+_MOST_LINES = 8
 
 
 class Saver:
@@ -72,6 +74,7 @@ class Saver:
     def _resume(self, checkpoint: Checkpoint, place: object, differences: list[str], is_script: bool) -> None:
         state, config, saved = self._state, self._state.config, checkpoint.state["settings"]
         source = f"the checkpoint of step {checkpoint.step} in {place}"
+        differences += self._meet_model_arguments(checkpoint) if is_script else []
         restore(state, checkpoint, source)
         # The command compares the arguments of a recipe's schedule, which says more than its function can.
         answer_differences([*differences, *state.optimizer_state.differences(is_script)], config, source)
@@ -79,6 +82,15 @@ class Saver:
             best = manifest.score if (manifest := on_rank("the best score", self._best)) else None
             if best != state.progress.best_score:
                 state.progress.best_score, state.progress.evaluations_since_best = best, 0
+
+    def _meet_model_arguments(self, checkpoint: Checkpoint) -> list[str]:
+        """A script has no recipe to compare, so its modules are asked."""
+        state, ranks = self._state, checkpoint.state["ranks"]
+        has_same_ranks = len(ranks) == world.size()
+        saved = (checkpoint.state | (ranks[world.rank()] if has_same_ranks else {})).get("arguments", {})
+        keeps_saved = state.config.resume_settings == "saved"
+        lines = state.changes.meet_saved_arguments(saved, keeps_saved=keeps_saved, has_same_ranks=has_same_ranks)
+        return max(gather_objects("the model's arguments", lines), key=len)[:_MOST_LINES]
 
     def _refuse_unknown_direction(self) -> None:
         config = self._state.config

@@ -102,7 +102,8 @@ class NewGain(Edited):
 
 def test_a_value_that_the_program_has_changed_since_is_the_programs(pools, tmp_path):
     pools[1].run(resume, Edited(output_dir=tmp_path, steps=4))
-    assert_close(pools[1].run(resume, Edited(output_dir=tmp_path, gain=2))[0][0], NewGain().expected())
+    changed = Edited(output_dir=tmp_path, gain=2, resume_settings="new")
+    assert_close(pools[1].run(resume, changed)[0][0], NewGain().expected())
 
 
 class Growing(Case):
