@@ -49,6 +49,9 @@ FEATURES = {
     "scalar": EITHER,
     "meeting": EITHER,
     "labels": EITHER,
+    # From which step on a term mixes the samples with no all_gather, and so needs the whole batch.
+    "mixing_from": [None, None, None, None, 0, 2],
+    "whole_batch": [False] * 5 + [True],
     # The update.
     "algorithm": ["SGD", "AdamW"] * 2 + ["closure", "schedule-free"],
     "kernel": ["plain", "foreach", "fused"],
@@ -75,8 +78,10 @@ FEATURES = {
 }
 # Where the first holds, the second is forced.
 LIMITS = [
-    # These two span one batch, where the plain loop's batch is the whole window.
-    (lambda drawn: drawn["accumulation"] > 1, {"norm": False, "meeting": False}),
+    # These span one batch, where the plain loop's batch is the whole window.
+    (lambda drawn: drawn["accumulation"] > 1, {"norm": False, "meeting": False, "mixing_from": None}),
+    # Under "auto" the loss itself lacks room, and so would for the whole batch.
+    (lambda drawn: drawn["micro_batch_size"] == "auto", {"mixing_from": None, "whole_batch": False}),
     # Batch norm would span one piece.
     (lambda drawn: drawn["norm"], {"micro_batch_size": None, "resume_in_pieces": "as before"}),
     # A run that resumes with whole parts must have begun in pieces.
@@ -152,7 +157,7 @@ class Combination(Case):
     algorithm, kernel, clipped = "SGD", "plain", False
     labels, hooks, validation, collecting = False, False, False, False
     stop_at, stop_by, resume_on, resume_in_pieces, stopping = 1, "max_steps", None, "as before", False
-    resume_shard, scored_by_batch = "as before", False
+    resume_shard, scored_by_batch, mixing_from = "as before", False, None
 
     def __init__(self, **features):
         super().__init__(**features)
@@ -211,6 +216,8 @@ class Combination(Case):
             scalars["labels"] = F.cross_entropy(logits, batch[1].argmax(1), logits.new_tensor([1, 2, 0.5, 4]))
         if self.meeting:
             scalars["meeting"] = GAIN * gather(hidden).to(dtype).logsumexp(0).mean()
+        if self.is_mixing(step):
+            scalars["mixing"] = GAIN * hidden.to(dtype).mean(0).square().sum()
         if step in self.idle_steps:
             return scalars, None
         return scalars, GAIN * (model.auxiliary(hidden) - y).square()[y > self.threshold]
@@ -218,6 +225,9 @@ class Combination(Case):
     def scored(self, model, batch):
         values = outputs(model, batch)
         return values - values.mean(0) if self.scored_by_batch else values
+
+    def is_mixing(self, step):
+        return self.mixing_from is not None and step >= self.mixing_from
 
     def together(self, model, average, results):
         """Half precision rounds outputs by more than it moves the weights, so there they are left out."""
@@ -329,7 +339,7 @@ class Combination(Case):
         if self.algorithm == "schedule-free":
             optimizer.train()
         for step, window in enumerate(self.windows(seen)):
-            if not (self.scalar or self.labels or self.meeting) and step in self.idle_steps:
+            if not (self.scalar or self.labels or self.meeting or self.is_mixing(step)) and step in self.idle_steps:
                 # With no term there is no update, but batch norm has seen the batch.
                 with torch.autocast("cpu", self.half, enabled=bool(self.half)):
                     self.plain_loss(model, default_collate([dataset[number] for number in window]), step)

@@ -113,5 +113,5 @@ class Compiled(Case):
 
 
 def test_a_cross_entropy_that_a_compiled_graph_hides_is_named(pools):
-    (warning,) = pools[2].run(fit, Compiled())[0][1]
+    (warning,) = pools[2].run(fit, Compiled(split_check="warn"))[0][1]
     assert "the term loss is" in warning
