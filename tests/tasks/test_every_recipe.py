@@ -32,6 +32,7 @@ FEATURES = {
         ["data.mosaic=0.7", "data.colour_jitter=0.3", "data.augment_epochs=1"],
         ["detection/small", "fusion/small"],
     ),
+    "whole_batch": (["run.whole_batch=true"], [recipe for recipe in RECIPES if recipe.endswith("/small")]),
     "shard the optimizer": (["run.shard=optimizer"], ["fusion/small", "fusion/m3fd"]),
 }
 # `make test` takes every recipe as it ships, and these rows.
