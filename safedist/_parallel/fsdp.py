@@ -24,6 +24,7 @@ from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradient
 from safedist._parallel.zero1 import Zero1
 from safedist._runtime import world
 from safedist._runtime.communication import barrier, require_agreement, sum_in_place, taking_requests
+from safedist._runtime.tuning import trim_heap_at_new_peak
 from safedist._wording import counted, listing
 from safedist.errors import SafedistError
 
@@ -83,6 +84,7 @@ class FullySharded(Zero1):
                 {f"{name}.{path}".lstrip("."): own for path, own in plan.parameters.items() if own.is_meta}
             )
             blocks.append(Block(name, plan, mesh, self._progress))
+            trim_heap_at_new_peak()
         return blocks
 
     def _shard(self, optimizers: Iterable[Optimizer], average: nn.Module | None) -> None:
