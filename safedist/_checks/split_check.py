@@ -118,7 +118,7 @@ class Comparison(NamedTuple):
             report.findings = self._findings(many, one, _HALF if is_half else _SINGLE)
             try:
                 if sum(weight.numel() for weight in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64:
-                    report.findings = self._findings(*self._passes(trial._replace(precision="float64")), _EXACT)
+                    report.findings = self._in_float64(trial, values_first=bool(report.findings))
             except CannotTellError as reason:
                 # On the whole batch, and in half precision, there is no finer test than the one that has passed.
                 if not (report.findings or is_half or window.is_whole):
@@ -129,6 +129,14 @@ class Comparison(NamedTuple):
             cause = "it draws for each sample from NumPy, `random` or a generator, which cannot be frozen"
             return Report([], [f"whether {report.subjects()} depends on the split: {cause}"], passes=many)
         return report
+
+    def _in_float64(self, trial: Trial, *, values_first: bool) -> list[Dependence]:
+        """A plain difference shows in the values, and one process's graph in float64 would be the run's peak."""
+        for with_gradients in dict.fromkeys([trial.with_gradients and not values_first, trial.with_gradients]):
+            passes = self._passes(trial._replace(precision="float64", with_gradients=with_gradients))
+            if findings := self._findings(*passes, _EXACT):
+                return findings
+        return []
 
     def _passes(self, trial: Trial) -> tuple[list[Pass], list[Pass]]:
         """Returns each rank's pass, and those that stand for one process."""

@@ -265,3 +265,99 @@ class retinanet(Detector):
         from torchvision.models.detection import RetinaNet
 
         return RetinaNet(self.backbone(), 4, min_size=96, max_size=128, anchor_generator=self.anchors())
+
+
+class fcos(Detector):
+    def model(self):
+        from torchvision.models.detection import FCOS
+        from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+        backbone = nn.Sequential(self.backbone(), nn.Conv2d(16, 32, 1))
+        backbone.out_channels = 32
+        return FCOS(backbone, 4, min_size=96, max_size=128, anchor_generator=AnchorGenerator(((16,),), ((1.0,),)))
+
+
+class faster_rcnn(Detector):
+    def model(self):
+        from torchvision.models.detection import FasterRCNN
+        from torchvision.ops import MultiScaleRoIAlign
+
+        parts = {"rpn_anchor_generator": self.anchors(), "box_roi_pool": MultiScaleRoIAlign(["0"], 3, 2)}
+        return FasterRCNN(self.backbone(), 4, min_size=96, max_size=128, box_batch_size_per_image=16, **parts)
+
+    def loss(self, model, batch):
+        # It samples anchors and proposals.
+        torch.manual_seed(4)
+        return super().loss(model, batch)
+
+
+# More of transformers
+
+
+class t5(llama_causal_lm):
+    def model(self):
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4}
+        return T5ForConditionalGeneration(T5Config(vocab_size=64, dropout_rate=0.0, decoder_start_token_id=0, **sizes))
+
+
+class bert_masked_lm(llama_causal_lm):
+    def model(self):
+        from transformers import BertConfig, BertForMaskedLM
+
+        off = self.off("hidden_dropout_prob", "attention_probs_dropout_prob")
+        return BertForMaskedLM(BertConfig(vocab_size=64, **TINY, **off))
+
+
+class siglip(clip_contrastive):
+    def model(self):
+        from transformers import SiglipConfig, SiglipModel
+
+        text_config, vision_config = {"vocab_size": 64, **TINY}, {"image_size": 32, "patch_size": 8, **TINY}
+        return SiglipModel(SiglipConfig(text_config=text_config, vision_config=vision_config))
+
+
+class yolos(detr):
+    is_random = False
+
+    def model(self):
+        from transformers import YolosConfig, YolosForObjectDetection
+
+        sizes = {"image_size": [48, 48], "patch_size": 8, "num_detection_tokens": 10, "num_labels": 3}
+        return YolosForObjectDetection(YolosConfig(**sizes, **TINY))
+
+
+class rt_detr(detr):
+    is_random, tolerance = False, FLOAT32_INSIDE
+
+    def model(self):
+        from transformers import RTDetrConfig, RTDetrForObjectDetection, RTDetrResNetConfig
+
+        backbone = RTDetrResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4])
+        widths = dict.fromkeys(("encoder_hidden_dim", "encoder_ffn_dim", "d_model", "decoder_ffn_dim"), 32)
+        channels = {"encoder_in_channels": [8] * 3, "decoder_in_channels": [32] * 3}
+        sizes = {"decoder_layers": 2, "num_queries": 10, "num_labels": 3, "num_denoising": 8}
+        return RTDetrForObjectDetection(RTDetrConfig(backbone_config=backbone, **widths, **channels, **sizes))
+
+    def sample(self, index):
+        return torch.randn(3, 64, 64), super().sample(index)[1]
+
+    def loss(self, model, batch):
+        # It adds noise to the true boxes.
+        torch.manual_seed(4)
+        return super().loss(model, batch)
+
+
+class wav2vec2_ctc(Program):
+    collate, tolerance, rate = staticmethod(padded), FLOAT32_INSIDE, 1e-4
+
+    def model(self):
+        from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+
+        off = self.off("hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout", "layerdrop")
+        convolutions = {"conv_dim": [8, 8], "conv_stride": [4, 4], "conv_kernel": [8, 8], "num_conv_pos_embeddings": 8}
+        return Wav2Vec2ForCTC(Wav2Vec2Config(vocab_size=16, mask_time_prob=0.0, **convolutions, **TINY, **off))
+
+    def sample(self, index):
+        return {"input_values": torch.randn(between(400, 600)), "labels": torch.randint(1, 16, (between(2, 5),))}

@@ -12,7 +12,7 @@ from tests.training.cases import collected_warnings
 from tests.whole.libraries import PROGRAMS
 
 STEPS = 3
-EXACT_WHEN_SPLIT = {"llama_causal_lm", "segformer", "timm_vit_drop_path"}
+EXACT_WHEN_SPLIT = {"llama_causal_lm", "segformer", "timm_vit_drop_path", "t5", "bert_masked_lm"}
 QUICK = {("timm_mixup", 2), ("retinanet", 2), ("clip_contrastive", 3)}
 
 
