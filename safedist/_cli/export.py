@@ -210,7 +210,8 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, metadata: dic
     assert converted is not None
     converted.rename_axes({value.shape[0].value: "batch" for value in converted.model.graph.inputs})  # type: ignore
     # The converter notes where each node came from.
-    for graph in (converted.model.graph, *converted.model.functions.values()):
+    graphs: list[Any] = [converted.model.graph, *converted.model.functions.values()]
+    for graph in graphs:
         graph.metadata_props.clear()
         for node in graph.all_nodes():
             node.metadata_props.clear()

@@ -58,7 +58,7 @@ def as_setting(value: Any) -> Any:
 def _program_settings(trainer: Any) -> dict[str, Any]:
     if trainer is None:
         return {}
-    settings = {"trainer": type(trainer).__name__, "model": type(trainer.model).__name__}
+    settings: dict[str, Any] = {"trainer": type(trainer).__name__, "model": type(trainer.model).__name__}
     for name, optimizer in trainer.optimizers.items():
         prefix = "optimizer" if len(trainer.optimizers) == 1 else f"optimizer.{name}"
         # A tensor would have to be fetched from its device.
@@ -72,7 +72,7 @@ def _program_settings(trainer: Any) -> dict[str, Any]:
 
 
 def _sizes(trainer: Any) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for split in ("train", "val"):
         dataset = getattr(getattr(trainer, f"{split}_loader", None), "dataset", None)
         with suppress(TypeError, NotImplementedError, OverflowError, ValueError):

@@ -231,7 +231,7 @@ class Journal:
     def write_line(self, step: int, epoch: int, rates: Mapping[str, float], scores: Mapping[str, float] | None) -> None:
         """Every rank calls this."""
         numbers = {name: _Entry(entry.step, float(entry.total), entry.weight) for name, entry in self._users.items()}
-        pace = self._pacer and self._pacer.take_pace()
+        pace = self._pacer.take_pace() if self._pacer else None
         own = _Share(numbers, self._exhibit_steps(), self._waited, self._peak_bytes(), pace)
         with phase("logging"):
             shares = gather_objects("the logged values", own)

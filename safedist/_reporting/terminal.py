@@ -13,7 +13,7 @@ from safedist._wording import duration, printable
 _SECONDS_BETWEEN_FRAMES = 0.2
 _MOST_VALUES_IN_A_LINE = 16
 _LONGEST_TEXT = 200
-_BESIDE_THE_BAR = ("loss_mean", "loss_max", "grad_norm", "memory_gb")
+_BESIDE_THE_BAR = {"loss_mean": "mean", "loss_max": "max", "grad_norm": "norm", "memory_gb": "GB"}
 
 
 class Terminal:
@@ -32,21 +32,25 @@ class Terminal:
             return
         from rich import progress
         from rich.console import Console
+        from rich.table import Column
 
         if not (console := Console(stderr=True)).is_interactive:
             return
         # With no thread to redraw it, the bar holds no lock when a loader forks its workers.
         self._bar = progress.Progress(
             progress.MofNCompleteColumn(),
-            progress.BarColumn(),
+            progress.BarColumn(bar_width=16),
             progress.TextColumn("{task.description}", markup=False),
             progress.TimeElapsedColumn(),
             progress.TimeRemainingColumn(),
+            # A narrow terminal cuts this short, and not the bar.
+            progress.TextColumn("{task.fields[latest]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            expand=True,
             console=console,
             auto_refresh=False,
             redirect_stdout=sys.stdout.isatty(),
         )
-        self._bar.add_task("", total=self._total_steps, completed=step)
+        self._bar.add_task("", total=self._total_steps, completed=step, latest="")
         self._bar.start()
         # A job that is killed could not show the cursor again.
         console.show_cursor()
@@ -59,10 +63,12 @@ class Terminal:
 
     def _draw(self, bar: Any) -> None:
         step, epoch, loss = self._latest
-        description = f"epoch {epoch}" + ("" if loss is None else f"  loss {loss:.4g}") + self._beside_the_bar
+        description = f"epoch {epoch}" + ("" if loss is None else f"  loss {loss:.4g}")
         self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
         with suppress(OSError):
-            bar.update(bar.task_ids[0], completed=step, description=description, refresh=True)
+            bar.update(
+                bar.task_ids[0], completed=step, description=description, latest=self._beside_the_bar, refresh=True
+            )
 
     def show(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
         place = f"step {step}{f'/{self._total_steps}' if self._total_steps else ''}  epoch {epoch}"
@@ -71,7 +77,9 @@ class Terminal:
         if others and not self._bar:
             self.say(f"{place}  {_summary(others)}  {self._times(step)}")
         elif others:
-            self._beside_the_bar = f"  {_summary({name: values[name] for name in _BESIDE_THE_BAR if name in values})}"
+            self._beside_the_bar = _summary(
+                {word: values[name] for name, word in _BESIDE_THE_BAR.items() if name in values}
+            )
         if scores:
             self.say(f"{place}  {_summary(scores)}")
 

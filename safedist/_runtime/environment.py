@@ -48,6 +48,10 @@ def are_all_ranks_local() -> bool:
     return env.get("MASTER_ADDR") in ("localhost", LOOPBACK, "::1")
 
 
+def has_other_machines() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and not are_all_ranks_local()
+
+
 def use_loopback() -> None:
     name = socket.if_indextoname(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -84,7 +84,7 @@ def test_verify_passes_an_ordinary_model_and_writes_no_run():
 
 
 def test_verify_names_a_module_that_subtracts_the_mean_of_its_own_part():
-    different = safedist("verify", "toy.yaml", "model.centred=true", "--steps", 1)
+    different = safedist("verify", "toy.yaml", "model.centred=true", "run.split_check=off", "--steps", 1)
     assert different.status == 1
     assert "centre" in different.stdout, different.stderr
 

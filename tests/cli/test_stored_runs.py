@@ -267,3 +267,26 @@ def test_rank_takes_its_device_before_it_builds_the_data(monkeypatch):
         events.clear()
         job()
         assert events[:2] == ["device", "build"]
+
+
+def test_recipe_of_format_1_gets_the_defaults_of_its_time_and_a_newer_format_is_refused():
+    Path("old/checkpoints").mkdir(parents=True)
+    task = "safedist.tasks.segmentation.Segmentation"
+    stored = {
+        "trainer": f"{task}Trainer",
+        "data": {"_target_": f"{task}Data", "root": ".", "layout": "auto"},
+        "model": {"_target_": f"{task}Model", "num_classes": 2},
+        "optimizer": {"_target_": "torch.optim.SGD"},
+        "metrics": {"scores": {"_target_": f"{task}Scores", "class_names": ["sky", "road"]}},
+    }
+
+    def values(**more):
+        Path("old/recipe.yaml").write_text(yaml.dump(stored | more))
+        return Builder(load_run(Path("old"), [])).values
+
+    old = values()
+    assert (old["model"]["normalisation"], old["trainer"]["class_names"]) == ("imagenet", ["sky", "road"])
+    assert (old["data"]["overlap"], old["data"]["layout"]) == ("train", ["coco", "cvat", "labelme", "yolo"])
+    assert values(format=2)["data"] == stored["data"]
+    with pytest.raises(SafedistError, match="has format 3"):
+        values(format=3)

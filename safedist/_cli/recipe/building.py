@@ -193,7 +193,7 @@ def _groups(node: dict[str, Any], key: Key, model: nn.Module, nodes: Nodes) -> l
         place = (*key, "groups", index)
         chosen = _select(rest, group["params"], (*place, "params"))
         rest = {name: parameter for name, parameter in rest.items() if name not in chosen}
-        settings = {"params": list(chosen.values())}
+        settings: dict[str, Any] = {"params": list(chosen.values())}
         for name, value in _without_selectors(group).items():
             if name not in (*signature.parameters, "lr_factor") and not signature.takes_any_key:
                 raise unknown_key((*place, name), node[TARGET], [*signature.parameters, "lr_factor"])

@@ -22,7 +22,7 @@ from safedist._reporting.report import write_report
 from safedist._reporting.run_files import SAMPLES, strict
 from safedist._runtime import notices, world
 from safedist._runtime.communication import broadcast_object, gather_objects
-from safedist._runtime.environment import are_all_ranks_local
+from safedist._runtime.environment import has_other_machines
 from safedist._runtime.tuning import keep_freed_memory
 from safedist._wording import printable
 from safedist.errors import SafedistError, SafedistWarning
@@ -46,14 +46,13 @@ def _building(recipe: Recipe) -> Iterator[None]:
     config = early_config(recipe, "device", "timeout_seconds")
     # A loader that pins memory before this would open the first GPU on every rank.
     device = world.choose_device(config.device)
-    has_other_machines = os.environ.get("WORLD_SIZE", "1") != "1" and not are_all_ranks_local()
-    if has_other_machines:
+    if has_other_machines():
         world.join(device, config.timeout_seconds)
     try:
         with _warning_once():
             yield
     except SafedistError as error:
-        if not has_other_machines:
+        if not has_other_machines():
             raise
         raise type(error)(f"{error}\nSeen by rank {world.rank()}, on {socket.gethostname()}.") from None
 

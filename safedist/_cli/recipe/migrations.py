@@ -16,7 +16,7 @@ def upgraded(stored: dict[str, Any], nodes: Nodes) -> dict[str, Any]:
         return stored
     values = dict(stored)
     for section, classes, key, value in _earlier_defaults(stored):
-        node = values.get(section)
+        node: Any = values.get(section)
         # A target that cannot be found is reported in its own place, unless it is replaced.
         with suppress(SafedistError):
             if is_node(node) and node.get(key, "auto") == "auto":

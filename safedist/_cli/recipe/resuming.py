@@ -17,6 +17,7 @@ from safedist._cli.recipe.references import References
 from safedist._cli.recipe.storing import names_a_path, with_whole_paths
 from safedist._cli.recipe.tree import TARGET, Key, dotted, is_node, is_reference, walk
 from safedist._cli.recipe.trust import Distrust
+from safedist._runtime.environment import has_other_machines
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
@@ -101,7 +102,7 @@ def _over_its_own_values(recipe: Recipe, stored: Values) -> Recipe:
     return recipe
 
 
-def _copy(key: Key, source: Any, target: Values) -> None:
+def _copy(key: Key, source: Any, target: dict[Any, Any]) -> None:
     """Makes the target hold what the source has at the key, be it nothing. A list goes whole."""
     name, *rest = key
     value = source.get(name, _ABSENT) if isinstance(source, dict) else _ABSENT
@@ -158,7 +159,8 @@ class _Comparison:
         if not (isinstance(saved, str) and names_a_path(key, saved) and os.path.isabs(saved)):
             return False
         data = self._builder.nodes.locate(self._new["data"][TARGET], ("data",))
-        return not os.path.exists(saved) or (key[0] == "data" and hasattr(data, "data_changes"))
+        # Each of several machines may keep its files in a place of its own.
+        return has_other_machines() or not os.path.exists(saved) or (key[0] == "data" and hasattr(data, "data_changes"))
 
 
 def _at(key: Key, values: Values, default: Any) -> Any:

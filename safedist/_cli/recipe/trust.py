@@ -65,7 +65,7 @@ class Distrust:
         imported = getattr(sys.modules.get(package), "__file__", None) or ""
         if spec is None or package in sys.stdlib_module_names or "site-packages" in imported:
             return False
-        places = [Path(str(place)).resolve() for place in spec.submodule_search_locations or [spec.origin]]
+        places = [Path(place).resolve() for place in spec.submodule_search_locations or [str(spec.origin)]]
         return not any(place.is_relative_to(self.run) or self.run.is_relative_to(place) for place in places)
 
     def _open_working_folder(self) -> None:
