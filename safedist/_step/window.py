@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from safedist._compat import Inventory
+from safedist._compat import Inventory, next_creation_number
 from safedist._data.parts import Part, note_size
 from safedist._parallel.forward_pass import Route, new_pass
 from safedist._parallel.strategy import Strategy
@@ -19,6 +19,8 @@ from safedist._step.scaler import Scaler
 from safedist._step.terms import Reading, Terms, flatten_terms
 
 SHAPE_SLOTS = 16
+GRAPH_SLOT = SHAPE_SLOTS - 1
+"""It holds the number of autograd nodes that the loss has made."""
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
@@ -89,6 +91,7 @@ class Window:
             self.around_pass(self, part) if self.around_pass else nullcontext(),
             torch.enable_grad(),
         ):
+            first_node = next_creation_number()
             with phase("computing the loss"), watcher or nullcontext():
                 try:
                     with self.strategy.forward(), autocast(self.device, self.precision):
@@ -98,6 +101,7 @@ class Window:
                     if own.is_off_route:
                         raise OffRouteError from error
                     raise
+                self.shapes[GRAPH_SLOT] = next_creation_number() - first_node
                 terms = flatten_terms(losses, self.device, reading)
                 if part.relay:
                     part.relay.carry(terms)

@@ -163,7 +163,8 @@ class FlaggedOnOneRank(Switched):
 
 def test_an_eager_rank_meets_a_compiled_one_in_batch_norm(pools):
     results = pools[2].run(fit_compiled, case := FlaggedOnOneRank(samples=21))
-    assert [runs for *_, runs in results] == [[11], [10]]
+    # The step in which the loss changes is checked, and taken again.
+    assert [runs for *_, runs in results] == [[12], [10]]
     assert_close(results[1][0], case.expected())
 
 
