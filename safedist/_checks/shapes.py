@@ -17,10 +17,11 @@ from safedist._data.walking import count_samples
 from safedist._parallel.forward_pass import current_pass
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
-from safedist._step.window import SHAPE_SLOTS, Window
+from safedist._step.window import GRAPH_SLOT, SHAPE_SLOTS, Window
 
 _MOST_MODULES, _MOST_OWNERS_OF_BUFFERS = 5, 4
-_LOST_ROWS = SHAPE_SLOTS - 1
+_MOST_CHANGES_OF_GRAPH = 8
+_LOST_ROWS = GRAPH_SLOT - 1
 # torch numbers its hooks from zero.
 _HOOK_KEY = -1
 
@@ -109,9 +110,28 @@ class ShapeWatch:
                 self._latest[slot], self._shapes[slot] = digest, hash((self._shapes[slot], digest)) % 2**63
 
 
+class GraphWatch:
+    """Notices that a loss has begun to compute something else, although it has no new term."""
+
+    def __init__(self) -> None:
+        self._sizes: set[int] = set()
+        self._was_steady, self._changes = True, 0
+
+    def changed_ranks(self, shapes: list[tuple[int, ...]]) -> list[int]:
+        """A graph whose size follows the data changes all the time, and that is no news."""
+        ranks = [rank for rank, own in enumerate(shapes) if own[GRAPH_SLOT] not in self._sizes]
+        is_first = not self._sizes
+        is_news = bool(ranks) and not is_first and self._was_steady and self._changes < _MOST_CHANGES_OF_GRAPH
+        for rank in ranks:
+            self._sizes.add(shapes[rank][GRAPH_SLOT])
+        self._was_steady = not ranks or is_first
+        self._changes += is_news
+        return ranks if is_news else []
+
+
 def differing_slots(shapes: list[tuple[int, ...]]) -> dict[int, int]:
     """Returns the slots that differ between the ranks, each with a rank that differs from the next one."""
-    if len(set(shapes)) == 1:
+    if len({own[:GRAPH_SLOT] for own in shapes}) == 1:
         return {}
     pairs = enumerate(pairwise(shapes))
-    return {slot: rank for rank, pair in pairs for slot in range(SHAPE_SLOTS) if pair[0][slot] != pair[1][slot]}
+    return {slot: rank for rank, pair in pairs for slot in range(GRAPH_SLOT) if pair[0][slot] != pair[1][slot]}

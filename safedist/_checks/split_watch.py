@@ -1,12 +1,13 @@
 """When the split check runs during `fit`, and what is made of its findings: a cure, a stop or a warning."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from safedist._checks.drift import DriftWatch
 from safedist._checks.examiner import Examiner
 from safedist._checks.passes import HIGH_DRAWS, LOW_DRAWS, Trial
-from safedist._checks.shapes import ShapeWatch, differing_slots
+from safedist._checks.shapes import GraphWatch, ShapeWatch, differing_slots
 from safedist._checks.shared_modules import Outcome
 from safedist._checks.split_check import CURE_BY_HAND, Dependence, Report
 from safedist._checks.steps import Steps
@@ -36,6 +37,7 @@ class SplitWatch:
     def __init__(self, program: Program, steps: Steps, journal: Journal, val_feeds: Iterable[Feed]) -> None:
         self._program, self._steps, self._journal, self._val_feeds = program, steps, journal, val_feeds
         self._examiner, self._shapes = Examiner(program, steps), ShapeWatch(program.model)
+        self._graphs: dict[str | None, GraphWatch] = defaultdict(GraphWatch)
         self._seen: set[Any] = set()
         self._due: dict[tuple[str | None, bool], int] = {}
         self._checks = self._new_calls = 0
@@ -110,8 +112,13 @@ class SplitWatch:
         is_even = not slots or all(part.total % world.size() == 0 for part in window.parts)
         kinds = {("shapes", window.optimizer, slot, is_even): rank for slot, rank in slots.items()}
         focuses = {rank for kind, rank in kinds.items() if kind not in self._seen}
+        if not window.is_whole:
+            changed = self._graphs[window.optimizer].changed_ranks(roll.shapes)
+            focuses |= {min(rank, max(world.size() - 2, 0)) for rank in changed[:1]}
         if self._latest[0] == (window.step, window.optimizer):
-            focuses = {rank for rank in focuses if not {rank, rank + 1}.issubset(self._latest[1])}
+            focuses = {
+                rank for rank in focuses if not {rank, min(rank + 1, world.size() - 1)}.issubset(self._latest[1])
+            }
         self._seen.update(kinds)
         if (terms := (window.optimizer, *roll.terms)) not in self._seen:
             self._seen.add(terms)

@@ -267,6 +267,14 @@ class Cropped(Program):
         return F.mse_loss(model(x[:, : batch[2].max()]).mean(1), batch[1])
 
 
+class LateSummand(Program):
+    steps = 7
+
+    def loss(self, model, batch, step):
+        loss = F.mse_loss(model(batch[0]), batch[1])
+        return loss + dice(model, *batch[:2]) if step >= 5 else loss
+
+
 class WithIdleHead(Program):
     def model(self):
         return layers(body=None, idle=None, unused=None)
@@ -316,5 +324,6 @@ def mixing():
         "torch.distributed": AveragedCount,
         "a number in Python": Normaliser,
         "shapes that differ between checks": Cropped,
+        "a late summand": LateSummand,
         "idle heads": WithIdleHead,
     }
