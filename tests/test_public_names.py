@@ -90,6 +90,9 @@ def test_the_settings_and_their_defaults():
         "shard_blocks": (),
         "split_check": "cure",
         "resume_settings": None,
+        "whole_batch": False,
+        "deterministic": False,
+        "profile": None,
     }
 
 

@@ -157,12 +157,3 @@ class Checkpointer:
             f"cannot write {self._run / format.WEIGHTS}: {error}\n"
             "The last checkpoint is whole. Free some space, and resume to write the file."
         )
-
-
-def checkpointer_for(program: Program) -> Checkpointer:
-    if not program.strategy.divides_state:
-        return Checkpointer(program)
-    # torch.distributed.checkpoint takes a second to import.
-    from safedist._checkpoint.divided import DividedCheckpointer
-
-    return DividedCheckpointer(program)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from safedist._checkpoint import format
-from safedist._checkpoint.checkpointer import checkpointer_for
+from safedist._checkpoint.checkpointer import Checkpointer
 from safedist._checkpoint.folder import BEST, best_checkpoint
 from safedist._checkpoint.format import Checkpoint
 from safedist._checkpoint.resuming import find_checkpoint
@@ -19,6 +19,7 @@ from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import any_rank, barrier, gather_objects, on_every_rank, on_rank
 from safedist._runtime.failures import is_out_of_memory
+from safedist._step.program import Program
 from safedist.errors import SafedistError
 
 _MOST_LINES = 8
@@ -28,7 +29,7 @@ class Saver:
     """Every rank makes the same calls. It saves nothing until it is opened, which `verify` never does."""
 
     def __init__(self, state: RunState, drift: DriftWatch) -> None:
-        self.checkpointer, self.is_open = checkpointer_for(state.program), False
+        self.checkpointer, self.is_open = _checkpointer_for(state.program), False
         self._state, self._drift, self._run = state, drift, Path(state.config.output_dir or "")
         self._has_run = False
         self._early_step: int | None = None
@@ -185,3 +186,12 @@ class Saver:
         is_of_these_weights = progress.scored_step == progress.step != self._changed_step
         score = progress.scores.get(self._state.config.monitor or "")
         return score if is_of_these_weights and score is not None and math.isfinite(score) else None
+
+
+def _checkpointer_for(program: Program) -> Checkpointer:
+    if not program.strategy.divides_state:
+        return Checkpointer(program)
+    # torch.distributed.checkpoint takes a second to import.
+    from safedist._checkpoint.divided import DividedCheckpointer
+
+    return DividedCheckpointer(program)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safedist._runtime import world
 from safedist._runtime.activity import wait_for
-from safedist._runtime.communication import finish, start_sum
+from safedist._step.messages import Post
 from safedist._step.terms import TermKey
 from safedist._step.weighting import Weighting
 from safedist._step.window import Window
@@ -40,24 +40,26 @@ class Results(NamedTuple):
 class Ledger:
     """One small sum that travels beside the gradients."""
 
-    def __init__(self, window: Window, weighting: Weighting, terms: list[TermKey], is_void: bool) -> None:
+    def __init__(self, window: Window, weighting: Weighting, is_void: bool, post: Post) -> None:
         """A rank that `is_void` makes every rank's device skip the update."""
-        self._terms, self._divided = terms, weighting.divided
+        terms = self._terms = window.plan.terms
+        self._divided = weighting.divided
         zero = torch.zeros((), dtype=torch.float64, device=window.device)
         totals, counts = ([_added(own[key], zero) for key in terms] for own in (weighting.totals, weighting.counts))
         rate = _added(
             [own.to(zero).reshape(()) for own in window.program.optimizers.tensor_rates(window.optimizer)], zero
         )
         square = zero if rate is zero else rate.square()
-        self._sums = torch.stack([*totals, *counts, rate, square, zero + math.nan if is_void else zero])
-        self._work = start_sum(self._sums, "gradients") if world.size() > 1 else None
+        sums = torch.stack([*totals, *counts, rate, square, zero + math.nan if is_void else zero])
+        self._message, self._device = post.send(sums), window.device
 
     def count_of(self, key: TermKey) -> Tensor:
-        sums = self._summed()
-        return sums[len(self._terms) + self._terms.index(key)] if key in self._terms else sums.new_zeros(())
+        return self._message.summed()[len(self._terms) + self._terms.index(key)]
 
-    def enter_norm(self, norm: Tensor) -> None:
-        self._numbers = torch.cat([self._summed(), norm.to(self._sums)[None]])
+    def close(self, norm: Tensor, present: list[TermKey]) -> None:
+        """Adds the gradient's norm, and notes which terms some rank had."""
+        self._present = present
+        self._numbers = torch.cat([self._message.summed(), norm.to(self._device, torch.float64)[None]])
 
     def is_unsound(self) -> Tensor:
         """On the device."""
@@ -68,7 +70,7 @@ class Ledger:
         return self._results(wait_for(self._numbers.tolist))
 
     def send_to_host(self) -> None:
-        self._numbers, self._arrival = self._numbers.to("cpu", non_blocking=True), torch.Event(self._sums.device)
+        self._numbers, self._arrival = self._numbers.to("cpu", non_blocking=True), torch.Event(self._device)
         self._arrival.record()
 
     def has_arrived(self) -> bool:
@@ -80,18 +82,13 @@ class Ledger:
             wait_for(self._arrival.synchronize)
         return self.read()
 
-    def _summed(self) -> Tensor:
-        if self._work:
-            finish(self._work)
-            self._work = None
-        return self._sums
-
     def _results(self, numbers: list[float]) -> Results:
         size, (*_, rates, squares, _, norm) = len(self._terms), numbers
         counts = dict(zip(self._terms, numbers[size : 2 * size], strict=True))
         values = {
             key: total if key not in self._divided else total / counts[key] if counts[key] else total * 0.0
             for key, total in zip(self._terms, numbers[:size], strict=True)
+            if key in self._present
         }
         return Results(values, counts, norm, world.size() * squares > rates**2 * (1 + _RATES_AGREE_TO))
 

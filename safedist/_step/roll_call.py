@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from safedist._runtime import world
-from safedist._runtime.communication import finish, gather_objects, raise_out_of_step, start_sum
+from safedist._runtime.communication import gather_objects, raise_out_of_step
 from safedist._runtime.signals import Requests
+from safedist._step.messages import Post
 from safedist._step.terms import TermKey
 from safedist._step.window import SHAPE_SLOTS, Window
 from safedist._wording import by_ranks
 from safedist.errors import SafedistError
 
-_BITS = 63
+_BITS = 52
 
 
 class Flags(NamedTuple):
@@ -42,32 +44,34 @@ class RollCall(NamedTuple):
     lacks_gradient_cache: bool = False
 
 
-class Message:
-    """A row of integers from each host."""
+class Rows:
+    """A row of integers from each host. They travel as float64, which holds 52 bits."""
 
-    def __init__(self, row: Sequence[int]) -> None:
-        self._rows = [list(row)]
-        self._work = None
+    def __init__(self, row: Sequence[int], post: Post) -> None:
+        self._rows, self._message = [list(row)], None
         if world.size() > 1:
-            self._table = torch.zeros(world.size(), len(row), dtype=torch.int64, device="cpu")
-            self._table.numpy()[world.rank()] = row
-            self._work = start_sum(self._table, "hosts")
+            table = np.zeros((world.size(), len(row)))
+            table[world.rank()] = row
+            self._message = post.send(torch.from_numpy(table.reshape(-1)))
 
     def columns(self) -> list[tuple[int, ...]]:
-        if self._work:
-            finish(self._work)
-            self._rows, self._work = self._table.tolist(), None
+        if self._message:
+            table = self._message.summed().numpy().astype(np.int64)
+            self._rows, self._message = table.reshape(world.size(), -1).tolist(), None
         return list(zip(*self._rows, strict=True))
 
 
-def call_roll(window: Window, requests: Requests, flags: Flags, terms: Iterable[TermKey], checksum: int) -> Message:
+def call_roll(
+    window: Window, requests: Requests, flags: Flags, terms: Iterable[TermKey], checksum: int, post: Post
+) -> Rows:
     batches = sum(part.digest + part.total for part in window.parts) % 2**32
     digests = batches, window.program.optimizers.digest_of_rates(window.optimizer), checksum
     wishes = requests.wants_stop, requests.interrupt, bool(requests.doubts), requests.lost_rows
-    return Message([*digests, *window.shapes, *wishes, *flags, *map(set(terms).__contains__, window.plan.terms)])
+    shapes = [digest % 2**_BITS for digest in window.shapes]
+    return Rows([*digests, *shapes, *wishes, *flags, *map(set(terms).__contains__, window.plan.terms)], post)
 
 
-def read_roll(window: Window, message: Message) -> RollCall:
+def read_roll(window: Window, message: Rows) -> RollCall:
     """Raises on every rank if they are not doing the same."""
     batches, rates, checksums, *columns = message.columns()
     shapes, columns = list(zip(*columns[:SHAPE_SLOTS], strict=True)), columns[SHAPE_SLOTS:]
@@ -97,10 +101,10 @@ def _refuse_other_batches(window: Window, digests: Sequence[int]) -> None:
 class Attendance:
     """What the ranks learn only in backward. It is needed before the optimizer only by a rank with idle parameters."""
 
-    def __init__(self, idle: list[bool], is_late: bool, is_irregular: bool) -> None:
+    def __init__(self, idle: list[bool], is_late: bool, is_irregular: bool, post: Post) -> None:
         self._idle = idle
         words = [_as_word(idle[start : start + _BITS]) for start in range(0, len(idle), _BITS)] if any(idle) else None
-        self._message = Message([is_late, is_irregular, *(words or [0] * -(-len(idle) // _BITS))])
+        self._message = Rows([is_late, is_irregular, *(words or [0] * -(-len(idle) // _BITS))], post)
 
     def unused(self) -> list[bool]:
         """For each parameter, whether it was idle on every rank."""

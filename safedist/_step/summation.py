@@ -14,8 +14,9 @@ from safedist._step.compiler import CompiledLoss
 from safedist._step.gradient_cache import EmptyCache
 from safedist._step.gradients import Gradients
 from safedist._step.ledger import Ledger
+from safedist._step.messages import Post
 from safedist._step.micro_batches import fitting_in_memory, micro_batches
-from safedist._step.roll_call import Attendance, Flags, Message, RollCall, call_roll, read_roll
+from safedist._step.roll_call import Attendance, Flags, RollCall, Rows, call_roll, read_roll
 from safedist._step.weighting import Weighting
 from safedist._step.window import OffRouteError, Window
 
@@ -33,7 +34,8 @@ class Summation:
         self.weighting, self.passes = Weighting(self.window), list[ForwardPass]()
         self.ledger: Ledger
         self.attendance: Attendance
-        self._message: Message | None = None
+        self._message: Rows | None = None
+        self._post = Post(self.window.device)
 
     def differentiate(self, before_backward: Callable[[], None]) -> RollCall | None:
         """None if the memory ran out, and micro-batches have become smaller."""
@@ -62,13 +64,15 @@ class Summation:
         with phase("summing gradients"):
             idle, surprises = self.gradients.start_sum(), window.strategy.surprises
             self._is_late, surprises.has_late_gradient = surprises.has_late_gradient, False
-            self.attendance = Attendance(idle, self._is_late, any(own.is_irregular for own in self.passes))
+            self.attendance = Attendance(idle, self._is_late, any(own.is_irregular for own in self.passes), self._post)
+            self.ledger = Ledger(window, self.weighting, self._is_late, self._post)
             return self._with_news(read_roll(window, self._message))
 
     def finish(self, roll: RollCall) -> None:
         with phase("summing gradients"):
-            self.ledger = Ledger(self.window, self.weighting, roll.terms, is_void=self._is_late)
-            self.ledger.enter_norm(self.gradients.wait(lambda: self.weighting.correction(self.ledger.count_of)))
+            if roll.flags.has_news:
+                self.ledger = Ledger(self.window, self.weighting, self._is_late, self._post)
+            self.ledger.close(self.gradients.wait(lambda: self.weighting.correction(self.ledger.count_of)), roll.terms)
 
     def _route_for(self, part: Part) -> Route | None:
         """On the CPU a message between the hosts holds nothing up, and gives a better account of a fault."""
@@ -80,7 +84,7 @@ class Summation:
         group = world.own_group("graph", device).group_name if ranks > 1 else ""
         return Route(group, world.rank(), sizes, plan.exchanges, plan.is_regular)
 
-    def _call_roll(self, has_failed: bool = False) -> Message:
+    def _call_roll(self, has_failed: bool = False) -> Rows:
         terms, passes = self.weighting.terms, self.passes
         ran_eagerly, ran_partly = self.compiled.misses_in(passes) if self.compiled else (False, False)
         flags = Flags(
@@ -90,7 +94,7 @@ class Summation:
             ran_eagerly=ran_eagerly,
             ran_partly_compiled=ran_partly,
         )
-        return call_roll(self.window, self.requests, flags, terms, sum(own.checksum for own in passes))
+        return call_roll(self.window, self.requests, flags, terms, sum(own.checksum for own in passes), self._post)
 
     def _lacks_gradient_cache(self) -> bool:
         """Whether a micro-batch has called all_gather or all_sum, and got only its own rows."""

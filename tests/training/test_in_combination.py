@@ -50,7 +50,7 @@ class Wide(Drawn):
 
 
 def flight_record():
-    return json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]
+    return json.loads(torch._C._distributed_c10d._dump_fr_trace_json()).get("entries", [])
 
 
 def issued_collectives(case):

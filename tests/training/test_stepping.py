@@ -107,7 +107,9 @@ class Plateau(Case):
 
 
 def test_a_plateau_scheduler_follows_the_monitored_score(pools):
-    for rates in pools[2].run(rates_of_each_step, Plateau(steps=5, monitor="score", monitor_mode="max", eval_every=1), [1, 2, 2, 3, 3]):
+    for rates in pools[2].run(
+        rates_of_each_step, Plateau(steps=5, monitor="score", monitor_mode="max", eval_every=1), [1, 2, 2, 3, 3]
+    ):
         assert rates == [0.05, 0.05, 0.05, 0.025, 0.025]
     assert "Set monitor" in error_of(pools[2], Plateau())
 
