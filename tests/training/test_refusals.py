@@ -108,7 +108,7 @@ def test_settings_that_differ_between_ranks(pools):
         ({"precision": "half"}, "precision must be one of 'fp32', 'bf16', 'fp16'"),
         ({"max_grad_norm": float("nan")}, "max_grad_norm must be a number above zero"),
         ({"patience": 2}, "Set monitor"),
-        ({"compile": "yes"}, "compile must be true or false"),
+        ({"compile": "yes"}, "compile must be true, false or 'auto'"),
     ],
 )
 def test_the_config_checks_itself(settings, words):
