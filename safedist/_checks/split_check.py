@@ -118,7 +118,9 @@ class Comparison(NamedTuple):
             report.findings = self._findings(many, one, _HALF if is_half else _SINGLE)
             try:
                 if sum(weight.numel() for weight in window.inventory.parameters) <= _MOST_PARAMETERS_IN_FLOAT64:
-                    report.findings = self._in_float64(trial, values_first=bool(report.findings))
+                    # A model in float64 has had that graph already, and its gradients' findings must not get lost.
+                    values_first = bool(report.findings) and dtypes != {torch.float64}
+                    report.findings = self._in_float64(trial, values_first=values_first)
             except CannotTellError as reason:
                 # On the whole batch, and in half precision, there is no finer test than the one that has passed.
                 if not (report.findings or is_half or window.is_whole):
