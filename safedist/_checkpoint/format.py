@@ -11,7 +11,6 @@ optimizers' state too.
 Its name is step-N, or early-N if it was taken before that step's evaluation and hooks.
 """
 
-import hashlib
 import json
 import os
 import pickle
@@ -27,7 +26,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from safedist._checkpoint import migrations
-from safedist._checkpoint.tensor_files import digest_of, flush, load_tensors, write_weights
+from safedist._checkpoint.tensor_files import FileFacts, describe, digest_of, flush, load_tensors, write_weights
 from safedist._runtime.drafts import UNFINISHED, write_whole
 from safedist.errors import SafedistError
 
@@ -36,7 +35,6 @@ WEIGHTS, STATE, MANIFEST = "model.safetensors", "state.pt", "manifest.json"
 TRAINED, FROZEN = "trained.safetensors", "frozen-{}.safetensors"
 AVERAGE, RESCUED = "model_ema.safetensors", "rescued.safetensors"
 REPLACED = ".replaced-"
-FileFacts = dict[str, int | str]
 
 
 class Checkpoint(NamedTuple):
@@ -198,8 +196,3 @@ def read_frozen(folder: Path, name: str, manifest: Manifest) -> dict[str, Tensor
 
 def _is_as_written(path: Path, facts: FileFacts | None) -> bool:
     return os.path.isfile(path) and describe(path) == facts
-
-
-def describe(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}

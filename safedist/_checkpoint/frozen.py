@@ -9,8 +9,8 @@ from pathlib import Path
 from torch import Tensor
 
 from safedist._checkpoint import format, migrations
-from safedist._checkpoint.format import DamagedError, FileFacts
-from safedist._checkpoint.tensor_files import digest_of, flush, write_weights
+from safedist._checkpoint.format import DamagedError
+from safedist._checkpoint.tensor_files import FileFacts, digest_of, flush, write_weights
 from safedist._runtime.drafts import draft_of
 from safedist.errors import SafedistError
 

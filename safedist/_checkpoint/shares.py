@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
 
-from safedist._checkpoint.format import FileFacts, describe
+from safedist._checkpoint.tensor_files import FileFacts, describe
 from safedist._checkpoint.values import STORED, Staging, Stored, mapped
 from safedist._compat import is_sharded, local
 from safedist._parallel.fsdp_tensor import bare

@@ -19,6 +19,7 @@ from safedist._runtime.drafts import draft_of
 _COMPLEX, _CLASSES = "safedist.complex", "safedist.classes"
 Classes = dict[str, list[str]]
 """The names of the classes, by the module that has them."""
+FileFacts = dict[str, int | str]
 
 
 def write_weights(weights: dict[str, Tensor], path: Path, classes: Classes | None = None) -> None:
@@ -96,3 +97,8 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def describe(path: Path) -> FileFacts:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
