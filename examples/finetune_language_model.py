@@ -40,10 +40,10 @@ def read_passages(path, tokenizer, max_tokens):
     passages = []
     for line in lines:
         tokens = tokenizer(line + tokenizer.eos_token, verbose=False)["input_ids"]
-        # Pieces overlap by a token, since the first of each is only ever an input.
+        # Passages overlap by a token, since the first of each is only ever an input.
         for start in range(0, len(tokens) - 1, max_tokens - 1):
-            piece = tokens[start : start + max_tokens]
-            passages.append({"input_ids": piece, "labels": piece})
+            passage = tokens[start : start + max_tokens]
+            passages.append({"input_ids": passage, "labels": passage})
     if len(passages) < 2:
         raise SafedistError(f"{path} has too little text to train and validate on. Give at least two lines.")
     return passages
@@ -61,7 +61,7 @@ def parse_arguments(argv):
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--shard", choices=["none", "optimizer", "model"], default="none", help="to save memory")
-    parser.add_argument("--split-check", choices=["warn", "error", "off"], default="warn")
+    parser.add_argument("--split-check", choices=["cure", "error", "warn", "off"], default="cure")
     arguments = parser.parse_args(argv)
     if arguments.max_tokens < 2:
         parser.error("--max-tokens must be at least 2")

@@ -56,6 +56,7 @@ class MomentumTrainer(SafeTrainer):
     def compute_loss(self, batch):
         self.log("views", batch[0])
         # Every other image of the batch is a negative, whichever rank or micro-batch holds it.
+        # Without all_gather the result is the same, but every rank must then hold the whole batch.
         queries = all_gather(F.normalize(self.model.predictor(self.model.encoder(batch[0]))))
         keys = all_gather(F.normalize(self.teacher(batch[1])))
         return F.cross_entropy(queries @ keys.T / TEMPERATURE, torch.arange(len(keys), device=self.device))
@@ -83,7 +84,7 @@ def parse_arguments(argv):
     parser.add_argument("--momentum", type=float, default=0.99, help="the share of itself that the teacher keeps")
     parser.add_argument("--workers", type=int, default=0, help="processes that load images, for each rank")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
-    parser.add_argument("--split-check", choices=["warn", "error", "off"], default="warn")
+    parser.add_argument("--split-check", choices=["cure", "error", "warn", "off"], default="cure")
     return parser.parse_args(argv)
 
 

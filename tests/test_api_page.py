@@ -38,7 +38,8 @@ def as_called(name, function):
 
 def test_every_exported_name_is_described():
     named = set(safedist.__all__) - {"SafeTrainer", "TrainerConfig", "SafedistError"}
-    assert set(entries_under("Losses across ranks")) == {as_called(name, getattr(safedist, name)) for name in named}
+    described = {*entries_under("Losses across ranks"), *entries_under("Using a model")}
+    assert described == {as_called(name, getattr(safedist, name)) for name in named}
     assert entries_under("Errors") == [name for name, _ in inspect.getmembers(errors, inspect.isclass)]
 
 
@@ -47,7 +48,11 @@ def test_every_member_of_the_trainer_is_described_with_its_arguments():
     members = {as_called(name, value) if callable(value) else name for name, value in public.items()}
     members |= {name for name in SafeTrainer.__annotations__ if not name.startswith("_")}
     members |= set(inspect.signature(SafeTrainer).parameters)
-    optional = {"example_input()", "export_step(*inputs)", "unordered_outputs()", "predict_on_all_ranks(inputs, out)"}
+    optional = {
+        *("example_input()", "export_step(*inputs)", "unordered_outputs()", "export_metadata()", "class_names"),
+        *("predict_on_all_ranks(inputs, out)", "predict_step(inputs)"),
+        *("score_samples(batch, outputs)", "analyse(samples)"),
+    }
     assert set(entries_under("SafeTrainer")) == members | optional
     assert f"`{as_called('SafeTrainer', SafeTrainer)}`" in PAGE
 

@@ -2,10 +2,12 @@
 
 import copy
 import re
+import shlex
 import sys
 from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,11 +28,8 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def readmes_script(is_cured):
-    plain, trainer = python_blocks("README.md")
-    script = plain.partition("for epoch in")[0] + trainer
-    ((cure, fault),) = re.findall(r"Write `(.*?)` for `(.*?)`", (ROOT / "README.md").read_text())
-    return script.replace(fault, cure) if is_cured else script
+def readmes_script():
+    return python_blocks("README.md")[1]
 
 
 def run_script(script):
@@ -40,32 +39,49 @@ def run_script(script):
     return namespace, messages
 
 
-def outcome_of(script):
-    namespace, messages = run_script(script)
-    return namespace["model"].state_dict(), messages
-
-
-def test_the_readmes_script_gets_the_warning_that_is_shown(pools):
-    (shown,) = re.findall(r"SafedistWarning: (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (message,) = pools[2].run(outcome_of, readmes_script(is_cured=False).replace("max_epochs=5", "max_steps=1"))[0][1]
-    # The last digits depend on the processor.
-    assert re.sub(r"(\.\d{4})\d+", r"\1", message).split() == re.sub(r"(\.\d{4})\d+", r"\1", shown).split()
-
-
-def test_the_readmes_cure_gives_the_weights_of_its_plain_loop(pools):
+def shortened(script):
     # The trainer shuffles by its own seed.
-    scripts = python_blocks("README.md")[0], readmes_script(is_cured=True)
-    plain, cured = (script.replace("shuffle=True", "shuffle=False").replace(":800", ":150") for script in scripts)
-    state, messages = pools[2].run(outcome_of, cured)[0]
+    return script.replace("shuffle=True", "shuffle=False").replace(":800", "1:151")
+
+
+def readmes_weights_and_a_plain_loops():
+    script = shortened(readmes_script())
+    trained, messages = run_script(script)
+    plain, _ = run_script(script.partition("trainer = ")[0])
+    model, optimizer = plain["model"], plain["optimizer"]
+    for batch in [*plain["loader"]] * plain["config"].max_epochs:
+        optimizer.zero_grad()
+        sum(plain["Classifier"].compute_loss(SimpleNamespace(model=model), batch).values()).backward()
+        optimizer.step()
+    return trained["model"].state_dict(), model.state_dict(), messages
+
+
+def test_the_readmes_script_gives_the_weights_of_a_plain_loop(pools):
+    trained, plain, messages = pools[2].run(readmes_weights_and_a_plain_loops)[0]
     assert messages == []
-    assert_close(state, outcome_of(plain)[0], 1e-5)
+    assert_close(trained, plain, 1e-5)
+
+
+@pytest.mark.long
+def test_the_readmes_commands_run_as_they_stand(start, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    readme = (ROOT / "README.md").read_text()
+    Path("train.py").write_text(readmes_script())
+    for command in re.findall(r"(?m)^\$ (?:\w+= )?safedist (.*)", readme):
+        result = start(program=[*SAFEDIST, *shlex.split(command, comments=True)]).finish(240)
+        assert result.status == 0, result.stderr
+        if command.startswith("launch train.py"):
+            shown = re.search(r"(?s)^the term penalty.*?results\.", readme, re.MULTILINE)[0]
+            assert " ".join(shown.split()) in result.stderr
+    result = start(program=[sys.executable, "-c", python_blocks("README.md")[0]]).finish(120)
+    assert re.fullmatch(r"tensor\(0\.\d+\)\n", result.stdout), result.stderr
 
 
 @pytest.mark.long
 def test_the_readmes_script_trains_one_model_under_every_launcher(start, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    Path("train.py").write_text(readmes_script(is_cured=True))
+    Path("train.py").write_text(readmes_script())
     launchers = [
         [sys.executable, "train.py"],
         [*SAFEDIST, "launch", "train.py", "--nproc", "2"],
@@ -77,7 +93,7 @@ def test_the_readmes_script_trains_one_model_under_every_launcher(start, monkeyp
         result = start(program=program).finish(240)
         assert result.status == 0, result.stderr
         scores = re.findall(r"'accuracy': ([\d.]+)", result.stdout)
-        assert len(scores) == (2 if number else 1)
+        assert len(scores) == 1
         assert float(scores[0]) > 0.85
         (run,) = Path("runs").iterdir()
         weights.append(load_file(run.rename(f"run-{number}") / "model.safetensors"))
@@ -99,7 +115,8 @@ def train_example(name):
         model, dataset = layers(vision=None, language=None, decoder=None).double(), TensorDataset(x, y, index % 4)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     before = [layer.weight.clone() for layer in model.values()]
-    namespace[name](model, optimizer, DataLoader(dataset, 7), TrainerConfig(max_epochs=2, device="cpu")).fit()
+    config = TrainerConfig(max_epochs=2, device="cpu", split_check="error")
+    namespace[name](model, optimizer, DataLoader(dataset, 7), config).fit()
     assert all((layer.weight != weight).all() for layer, weight in zip(model.values(), before, strict=True))
     return model.state_dict()
 
@@ -110,7 +127,7 @@ def test_the_manuals_trainers_give_one_result(pools, name):
 
 
 def work_around_training():
-    start = readmes_script(is_cured=True).partition("print(")[0].replace(":800", ":150")
+    start = shortened(readmes_script()).partition("trainer = ")[0]
     start += "day, night, test_loader = loader, held_out, held_out"
     names, messages = run_script("\n".join(["import copy", start, *python_blocks("docs/everyday.md")]))
     expected = names["model"].eval()(names["points"][800:]).detach()
@@ -132,7 +149,7 @@ def test_the_everyday_examples_do_what_the_page_says(pools):
     torch.testing.assert_close(results["outputs"]["logits"], logits)
 
 
-def train_in_little_memory(name):
+def train_contrastive(trainer, setting):
     names = {
         "torch": torch,
         "F": F,
@@ -140,12 +157,12 @@ def train_in_little_memory(name):
         "TrainerConfig": TrainerConfig,
         "all_gather": all_gather,
     }
-    exec("\n".join(python_blocks("docs/memory.md")), names)
+    exec("\n".join([*python_blocks("docs/memory.md"), *python_blocks("docs/promise.md")]), names)
     torch.manual_seed(0)
     model = nn.Sequential(OrderedDict(blocks=nn.Sequential(nn.Linear(4, 4), nn.Tanh()))).double()
     plain, loader = copy.deepcopy(model), DataLoader(rows(22), 11)
-    config = replace(names[name], device="cpu")
-    names["Contrastive"](model, torch.optim.SGD(model.parameters(), lr=0.1), loader, config).fit()
+    config = replace(names[setting], device="cpu")
+    names[trainer](model, torch.optim.SGD(model.parameters(), lr=0.1), loader, config).fit()
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
     for x, y, _ in [*loader] * config.max_epochs:
         optimizer.zero_grad()
@@ -154,12 +171,20 @@ def train_in_little_memory(name):
     return model.state_dict(), plain.state_dict()
 
 
-@pytest.mark.parametrize("name", ["in_pieces", "found_by_itself", "recomputed"])
-def test_the_memory_examples_equal_a_plain_loop(pools, name):
-    assert_close(*pools[2].run(train_in_little_memory, name)[1])
+@pytest.mark.parametrize(
+    ("trainer", "setting"),
+    [
+        ("Contrastive", "in_micro_batches"),
+        ("Contrastive", "found_by_itself"),
+        ("Contrastive", "recomputed"),
+        ("Pairs", "found_by_itself"),
+    ],
+)
+def test_the_contrastive_examples_equal_a_plain_loop(pools, trainer, setting):
+    assert_close(*pools[2].run(train_contrastive, trainer, setting)[1])
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
