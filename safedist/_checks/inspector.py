@@ -149,7 +149,7 @@ class Inspector:
     def _rehearse_step(self, parts: list[Part], stand_in: StandIn, *, is_whole: bool) -> None:
         program, batches = self._program, [part.batch for part in parts]
         is_lazy = any(isinstance(module, LazyModuleMixin) for module in program.model.modules())
-        if is_lazy and not program.overrides("train_step"):
+        if is_lazy and not self._steps.is_custom:
             # Inside the rehearsal, they would forget their shapes.
             with self._steps.stepping(parts, stand_in=initialise_lazy_modules, is_whole=is_whole):
                 program.trainer.train_step(batches)

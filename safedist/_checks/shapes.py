@@ -39,7 +39,7 @@ class ShapeWatch:
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Surrounds a check, and picks the outermost modules that get a tensor which no outer one got."""
-        seen, depths, depth = WeakIdKeyDictionary(), {}, [0]
+        seen, depths, depth = WeakIdKeyDictionary(), dict[tuple[str, int | str], int](), [0]
 
         def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
             for key, value in (*enumerate(args), *kwargs.items()):

@@ -62,6 +62,8 @@ class Report:
     """Why it could not finish."""
     passes: list[Pass] = field(default_factory=list)
     """Each rank's."""
+    is_postponed: bool = False
+    """Whether the update will be skipped as non-finite, so that only the next can tell."""
 
     @classmethod
     def of_failure(cls, reason: CannotTellError) -> "Report":
@@ -113,6 +115,8 @@ class Comparison(NamedTuple):
             is_half |= window.precision != "fp32"
             trial = trial._replace(with_gradients=False)
             many, one = self._passes(trial._replace(precision=window.precision))
+        if not all(map(_is_finite, many)) and all(map(_is_finite, one)) and self._is_one_ranks_fault(many, trial):
+            return Report(passes=many, is_postponed=True)
         report = Report(passes=many)
         if suspects := self._findings(many, one, _EXACT if dtypes == {torch.float64} else _SUSPECT):
             report.findings = self._findings(many, one, _HALF if is_half else _SINGLE)
@@ -131,6 +135,13 @@ class Comparison(NamedTuple):
             cause = "it draws for each sample from NumPy, `random` or a generator, which cannot be frozen"
             return Report([], [f"whether {report.subjects()} depends on the split: {cause}"], passes=many)
         return report
+
+    def _is_one_ranks_fault(self, many: list[Pass], trial: Trial) -> bool:
+        """A NaN may come from a rank's samples, as a mean over none does. If not, it is there with all samples too."""
+        if self.window.is_whole:
+            return any(map(_is_finite, many))
+        everywhere = self.whole._replace(make=self._everywhere)
+        return not all(map(_is_finite, on_all_ranks(self.window, self.subject, everywhere, trial)))
 
     def _in_float64(self, trial: Trial, *, values_first: bool) -> list[Dependence]:
         """A plain difference shows in the values, and one process's graph in float64 would be the run's peak."""
@@ -206,6 +217,10 @@ class Comparison(NamedTuple):
             values = f"{difference.many:.6g} on {where}, and {difference.one:.6g} on one process"
             message = f"the term {name} is {values} {relative}."
         return Dependence("buffer" if kind == "buffer" else "term", name, difference.relative, message)
+
+
+def _is_finite(own: Pass) -> bool:
+    return all(math.isfinite(total) and bool(gradient.isfinite().all()) for total, _, gradient in own.terms.values())
 
 
 def _terms_of(passes: list[Pass], names: list[str]) -> Measurements:

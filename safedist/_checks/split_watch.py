@@ -170,6 +170,8 @@ class SplitWatch:
         return is_new
 
     def _learn(self, window: Window, report: Report) -> None:
+        if report.is_postponed:
+            self._due[window.optimizer, window.is_whole] = window.step + 1
         if report.findings:
             # Weights that have come apart give other results too, and the split is then not the cause.
             DriftWatch(self._program, set()).compare()

@@ -2,10 +2,14 @@
 
 from contextlib import ExitStack
 
+from torch.nn.modules.lazy import LazyModuleMixin
+
 from safedist._checks.together import failing_together
 from safedist._data.parts import Part
 from safedist._data.reloading import digest_of
 from safedist._runtime.randomness import capture_streams, restore_streams
+from safedist._runtime.reach import holds_state, reachable
+from safedist._runtime.saved_state import SavedState
 from safedist._step.iterators import Bookmarks, iterators_rewound
 from safedist._step.program import Program
 from safedist._step.rehearsal import Traces
@@ -18,7 +22,8 @@ class StepStart(ExitStack):
         super().__init__()
         self._program, self._batches = program, [part.batch for part in parts]
         self._digest, self._streams = digest_of(self._batches), capture_streams(program.device)
-        self.has_changed_batches = self._has_effects = False
+        self.has_changed_batches = False
+        self._lazy = [own for _, own in program.named_modules() if isinstance(own, LazyModuleMixin)]
         self.enter_context(failing_together())
         # Iterators become rewindable, and are wound forward again unless the step is undone.
         self.callback(lambda: self._reached.rewind())
@@ -31,11 +36,11 @@ class StepStart(ExitStack):
     def _note_end(self) -> None:
         self._reached = Bookmarks(self._program.trainer)
         self.has_changed_batches = digest_of(self._batches) != self._digest
-        self._has_effects = bool(self._traces.writes.storages()) or self._traces.saved.has_changed()
 
     def undo(self) -> None:
         # Lazy modules may have got their shapes since, and must keep them.
-        if self._has_effects or self.has_changed_batches:
-            self._traces.undo([])
+        shaped = SavedState(reachable(self._lazy, holds_state))
+        self._traces.undo([])
+        shaped.restore()
         self._bookmarks.rewind()
         restore_streams(self._streams, self._program.device)

@@ -75,7 +75,8 @@ class _Batcher(StandIn, IterableDataset[Part]):
             yield part
 
     def _part_of(self, samples: Samples, number: int, worker: Any) -> Part:
-        items, division = samples.items, self._division() if self._is_shared else "split"
+        division: Division = self._division() if self._is_shared else "split"
+        items = samples.items
         own, rows = rows_of(self._place, division, number + (worker.id if worker else 0), len(items))
         part = Part(None, len(own), len(items), fingerprint(items) if number == 0 and self._is_shared else 0)
         # From a worker, the samples would be sent a second time.

@@ -52,6 +52,10 @@ class Stepper:
     def feed(self) -> Feed:
         return self._state.feed
 
+    @property
+    def is_custom(self) -> bool:
+        return self._state.overrides("train_step")
+
     @cached_property
     def _compiles(self) -> bool:
         if (wish := self._state.config.compile) != "auto":

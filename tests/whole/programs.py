@@ -197,6 +197,18 @@ def adaptive(model, x, y):
     return term * torch.autograd.grad(term, model[2].weight, retain_graph=True)[0].norm()
 
 
+def over_the_first(model, x, y):
+    """The mask is empty on every rank but one."""
+    return model(x)[torch.isin(y[:, 0], rows(36).tensors[1][::12, 0])].square().mean()
+
+
+class Sized(nn.LazyLinear):
+    def reset_parameters(self):
+        if not self.has_uninitialized_params() and self.in_features:
+            nn.init.eye_(self.weight)
+            nn.init.zeros_(self.bias)
+
+
 def seeded_noise(model, x, y):
     return F.mse_loss(model(x + torch.randn(x.shape, generator=torch.Generator().manual_seed(1), dtype=x.dtype)), y)
 
@@ -325,5 +337,8 @@ def mixing():
         "a number in Python": Normaliser,
         "shapes that differ between checks": Cropped,
         "a late summand": LateSummand,
+        "a mean over none": with_term(over_the_first),
+        "a lazy module": with_layer(lambda: Sized(4), extra=staticmethod(dice)),
+        "a lazy module and train_step": type("Lazy", (MixedInStep,), {"model": lambda _: nn.Sequential(Sized(4))}),
         "idle heads": WithIdleHead,
     }

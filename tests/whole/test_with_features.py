@@ -273,7 +273,9 @@ def report_of_check(name):
     return report.findings, report.notes, trainer.model.state_dict()
 
 
-@pytest.mark.parametrize("name", ["inside forward", "an even batch in collate_fn", "an even batch in train_step"])
+@pytest.mark.parametrize(
+    "name", ["inside forward", "an even batch in collate_fn", "an even batch in train_step", "a lazy module"]
+)
 def test_check_tells_of_the_cure_and_leaves_no_trace(pools, name):
     findings, (note,), state = pools[2].run(report_of_check, name)[0]
     assert findings == []
