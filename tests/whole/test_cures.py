@@ -17,7 +17,9 @@ OTHERWISE |= {"other classes", "an unseeded split", "a teacher outside"}
 
 
 def faulty():
-    return {name: program for name, (program, _) in FAULTY.items() if name not in OTHERWISE}
+    programs = {name: program for name, (program, _) in FAULTY.items() if name not in OTHERWISE}
+    scaling = {"mix": staticmethod(lambda batch, step: [2 * field for field in batch])}
+    return programs | {"batches made in train_step": type("Scaled", (programs["batches made in train_step"],), scaling)}
 
 
 def on_alternating_ranks(table):
