@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from safedist import SafeTrainer, TrainerConfig, all_gather
 from tests.cli.harness import SAFEDIST
 from tests.ranks import free_port
+from tests.run_folder import log_of
 from tests.training.cases import assert_close, collected_warnings, layers, rows
 
 ROOT = Path(__file__).parents[1]
@@ -147,6 +148,27 @@ def test_the_everyday_examples_do_what_the_page_says(pools):
     assert results["test_scores"]["ema/accuracy"] == max(own["ema/night/accuracy"] for own in history)
     assert results["last_scores"] == {"accuracy": scores["night/accuracy"]}
     torch.testing.assert_close(results["outputs"]["logits"], logits)
+
+
+def log_and_score():
+    start = shortened(readmes_script()).partition("trainer = ")[0]
+    scoring = python_blocks("docs/evaluation.md")[0]
+    fit = "logged = Logged(model, optimizer, loader, TrainerConfig(max_steps=1))\nlogged.fit()"
+    names, _ = run_script("\n".join([start, python_blocks("docs/logs.md")[0], fit, scoring]))
+    share = (names["loader"].dataset[:64][1] == 0).float().mean().item()
+    return Path(names["logged"].config.output_dir).resolve(), share, names["scores"]
+
+
+def test_the_examples_of_logging_and_scoring_do_what_their_pages_say(pools):
+    run, share, scores = pools[2].run(log_and_score)[0]
+    assert log_of(run)[0]["share_of_class_0"] == pytest.approx(share)
+    assert list(scores) == ["accuracy"]
+
+
+def test_the_manuals_metric_gives_its_scores():
+    names = {}
+    exec(python_blocks("docs/evaluation.md")[1], names)
+    assert names["Errors"]()(torch.tensor([0.5, 2.0, 3.0, 4.0]), torch.zeros(4)) == {"median": 2, "misses": 0.75}
 
 
 def train_contrastive(trainer, setting):
