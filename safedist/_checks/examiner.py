@@ -1,7 +1,7 @@
 """One check of one update: which samples it takes, and whether it runs the loss or all of `train_step`."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -87,10 +87,23 @@ class Examiner:
                 report = Comparison(window, subject, shared, whole, len(ranks)).report(trial)
             finally:
                 size.samples = outer
+            if report.is_sound and trial.tries_lopsided and not most:
+                return self._lopsided(window, subject, parts, trial, report), ranks
             if not (report.failure and report.failure.is_out_of_memory) or (is_small and most == 1):
                 return report, ranks
             # One process may not hold what the ranks do together.
             most, is_small = ((most or -(-parts[0].total // world.size())) + 1) // 2, True
+
+    def _lopsided(self, window: Window, subject: Subject, parts: list[Part], trial: Trial, sound: Report) -> Report:
+        """A program that communicates, or fails here, may rightly count on the parts that it really gets."""
+        if any(own.collectives or own.mixes_samples for own in sound.passes):
+            return sound
+        with suppress(CannotTellError):
+            feed, trial = self._steps.feed, trial._replace(draws=trial.draws[:1], repeats=1, with_gradients=False)
+            shared, whole, ranks = self._sampler.as_split(feed, parts, 0, None, is_small=False, is_lopsided=True)
+            report = Comparison(window, subject, shared, whole, len(ranks)).report(trial)
+            return report if report.findings else sound
+        return sound
 
     def _ranks_agree(self, window: Window, val_feeds: Iterable[Feed]) -> bool:
         """Where they do not, the update refuses, and says more than a check could."""

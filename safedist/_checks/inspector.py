@@ -115,7 +115,7 @@ class Inspector:
             dry = self._dry_run_that_fits if window.is_whole else self._dry_run_on_parts
             observation.absorb(dry(window)[1], self._program.optimizers.label(window.optimizer))
             if not window.is_whole and self._splits.is_on(window):
-                reports.append(examiner.as_split(window, Trial(), 0, self._val_feeds)[0])
+                reports.append(examiner.as_split(window, Trial(tries_lopsided=may_cure), 0, self._val_feeds)[0])
 
         may_cure = self._program.config.split_check == "cure"
         if not whole.is_on:

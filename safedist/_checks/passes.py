@@ -61,6 +61,8 @@ class Trial(NamedTuple):
     repeats: int = 1
     """In a second round, state that the first has left shows in the terms."""
     spares_seeded_draws: bool = True
+    tries_lopsided: bool = False
+    """A mean over a mask is right by chance if the parts' counts are equal, and then shows in unequal parts."""
 
 
 Subject = Callable[[list[Part], Callable[[Window], None]], object]

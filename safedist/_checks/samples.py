@@ -37,7 +37,7 @@ class Sampler:
             self._reload(feed, part, range(min(part.total, _MOST_SAMPLES_OF_A_LOADER)))
 
     def as_split(
-        self, feed: Feed, parts: list[Part], focus: int, most: int | None, *, is_small: bool
+        self, feed: Feed, parts: list[Part], focus: int, most: int | None, *, is_small: bool, is_lopsided: bool = False
     ) -> tuple[Batches, Batches, list[int]]:
         """Returns the samples as the ranks share them, the same as one batch, and the ranks that have some.
 
@@ -55,6 +55,8 @@ class Sampler:
                 # Two micro-batches on one rank and one on another show all that more would.
                 twice = ranks[0] if len(ranks) == 1 or not is_small else None
                 sizes = [min(size, most * (1 + (rank == twice))) for rank, size in enumerate(sizes)]
+            if is_lopsided:
+                sizes[ranks[0]] = max(sizes[ranks[0]] // 4 * 2, 1)
             shared, whole, root = self._cut(feed, part, first, sizes)
             makers.append((shared, whole))
             roots.append(root)

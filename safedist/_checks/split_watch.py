@@ -158,6 +158,7 @@ class SplitWatch:
             draws=(HIGH_DRAWS, LOW_DRAWS) if is_new or self._surprise else ((LOW_DRAWS, HIGH_DRAWS)[self._checks % 2],),
             with_gradients=is_new or bool(self._surprise) or window.step < _FIRST_LATE_STEP,
             reading=Reading(counts_all=True, opaque=frozenset(self._opaque)),
+            tries_lopsided=is_first and self._program.config.split_check == "cure",
             repeats=2 if is_first and window.optimizer in self._program.side_effects else 1,
         )
 

@@ -287,6 +287,14 @@ class LateSummand(Program):
         return loss + dice(model, *batch[:2]) if step >= 5 else loss
 
 
+class EqualAtFirst(Program):
+    """In the first batch, each part has as many samples under the mask, on two ranks and on three."""
+
+    def loss(self, model, batch, step):
+        chosen = torch.isin(batch[2], torch.tensor([0, 1, 4, 7, 10, 11, 12, 13, 14, 23, 24, 25, 26, 35]))
+        return (model(batch[0]) - batch[1])[chosen].square().mean()
+
+
 class WithIdleHead(Program):
     def model(self):
         return layers(body=None, idle=None, unused=None)
@@ -340,5 +348,6 @@ def mixing():
         "a mean over none": with_term(over_the_first),
         "a lazy module": with_layer(lambda: Sized(4), extra=staticmethod(dice)),
         "a lazy module and train_step": type("Lazy", (MixedInStep,), {"model": lambda _: nn.Sequential(Sized(4))}),
+        "counts that are equal at first": EqualAtFirst,
         "idle heads": WithIdleHead,
     }
