@@ -42,7 +42,7 @@ def run_script(script):
 
 def shortened(script):
     # The trainer shuffles by its own seed.
-    return script.replace("shuffle=True", "shuffle=False").replace(":800", "1:151")
+    return script.replace("shuffle=True", "shuffle=False").replace(":800", ":150")
 
 
 def readmes_weights_and_a_plain_loops():
