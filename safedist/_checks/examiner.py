@@ -100,7 +100,9 @@ class Examiner:
             return sound
         with suppress(CannotTellError):
             feed, trial = self._steps.feed, trial._replace(draws=trial.draws[:1], repeats=1, with_gradients=False)
-            shared, whole, ranks = self._sampler.as_split(feed, parts, 0, None, is_small=False, is_lopsided=True)
+            # The loader has had its check, on more samples.
+            sampler = Sampler(self._program)
+            shared, whole, ranks = sampler.as_split(feed, parts, 0, None, is_small=False, is_lopsided=True)
             report = Comparison(window, subject, shared, whole, len(ranks)).report(trial)
             return report if report.findings else sound
         return sound
