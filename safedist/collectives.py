@@ -72,7 +72,7 @@ def all_sum(x: Tensor) -> Tensor:
 def _across_ranks(x: Tensor, gather: bool) -> Any:
     own = current_pass()
     own.mixes_samples = True
-    if torch.compiler.is_compiling() and own.relay is None and isinstance(x, Tensor) and own.route is not None:
+    if torch.compiler.is_compiling() and own.cache is None and isinstance(x, Tensor) and own.route is not None:
         if len(own.route.sizes) == 1:
             return x
         if can_trace(x, gather):
@@ -82,8 +82,8 @@ def _across_ranks(x: Tensor, gather: bool) -> Any:
 
 @torch.compiler.disable
 def _eagerly(x: Tensor, gather: bool) -> Any:
-    if (relay := current_pass().relay) is not None:
-        return relay.exchange(torch.as_tensor(x), gather)
+    if (cache := current_pass().cache) is not None:
+        return cache.exchange(torch.as_tensor(x), gather)
     if world.size() == 1:
         return x
     # The dry run follows values from one operation to the next, and should see this as one.

@@ -266,7 +266,7 @@ class SafeTrainer:
 
     def __place(self) -> tuple[int, int]:
         own = current_pass()
-        return (0, 1) if own.hides_ranks else (own.relay and own.relay.place) or (world.rank(), world.size())
+        return (0, 1) if own.hides_ranks else (own.cache and own.cache.place) or (world.rank(), world.size())
 
     def __register(self, event: str, function: Hook) -> Hook:
         if not callable(function):

@@ -127,7 +127,7 @@ def _observe_part(parameters: dict[str, nn.Parameter], window: Window, part: Par
     observation = Observation(last_use=flow.last_use)
     with watching as take_reaches, window.forward(part, Reading(), flow) as terms:
         keys = observation.keys = {*terms, *terms.carried} if part.samples else set()
-        if part.relay is None:
+        if part.cache is None:
             # Every rank goes through every term, because another rank's backward may need this one's collectives.
             keys = {key for keys in gather_objects("the dry run's terms", keys) for key in keys}
         observation.mixes_samples, observation.exchanges = (

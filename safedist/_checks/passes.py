@@ -201,7 +201,7 @@ def _measure(window: Window, part: Part, batch: str, parameters: list[nn.Paramet
             note(TermKey("", OWN_BACKWARD, "sum"), 0.0, 0.0, _joined(parameters, left, window.device), trains=True)
         seen.mixes_samples |= current_pass().mixes_samples
         own = keys = {*terms, *terms.carried} if part.samples else set()
-        if part.relay is None:
+        if part.cache is None:
             keys = {key for keys in gather_objects("the split check's terms", own) for key in keys}
         for key in sorted(keys):
             term = terms.get(key) if key in own else None
@@ -214,7 +214,7 @@ def _measure(window: Window, part: Part, batch: str, parameters: list[nn.Paramet
                 gradient = _joined(parameters, take_probes(), window.device)
             if part.samples:
                 # Without gradients, what a micro-batch takes from the gradient cache is constant.
-                is_cached = part.relay is not None and bool(part.relay.seen)
+                is_cached = part.cache is not None and bool(part.cache.seen)
                 count = 0.0 if term is None or term.count is None else float(term.count) / copies
                 value = 0.0 if total is None else float(total.detach())
                 note(key, value, count, gradient, is_cached or any(root.requires_grad for root in roots))

@@ -38,7 +38,7 @@ class Part(NamedTuple):
     origin: "Origin | None" = None
     largest: int = 0
     """The samples of the rank that has the most, or more."""
-    relay: Any = None
+    cache: Any = None
     """For a micro-batch, what answers its all_gather and all_sum."""
     ends_window: bool = False
     layout: Any = None

@@ -104,7 +104,7 @@ class Evaluator:
         with (
             self._running(),
             phase("evaluating"),
-            new_pass(mode="evaluation", samples=1, relay=None),
+            new_pass(mode="evaluation", samples=1, cache=None),
             torch.no_grad(),
             without_tf32() if program.config.precision == "fp32" else nullcontext(),
             streams_preserved(program.device),

@@ -40,7 +40,7 @@ class ForwardPass:
     mode: Literal["real", "rehearsal", "evaluation"] = "real"
     samples: int = 1
     """Of this rank, in the batch at hand."""
-    relay: Any = None
+    cache: Any = None
     """That of the micro-batch at hand, if there are any."""
     route: Route | None = None
     is_whole: bool = False
@@ -133,7 +133,7 @@ def current_pass() -> ForwardPass:
 @contextmanager
 def new_pass(**changes: Any) -> Iterator[ForwardPass]:
     outer = current_pass()
-    inherited = {"mode": outer.mode, "samples": outer.samples, "relay": outer.relay, "is_whole": outer.is_whole}
+    inherited = {"mode": outer.mode, "samples": outer.samples, "cache": outer.cache, "is_whole": outer.is_whole}
     own = ForwardPass(**inherited | changes)
     open_passes.append(own)
     try:

@@ -16,7 +16,7 @@ from safedist._run.state import RunState
 from safedist._run.stepper import Stepper
 from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import any_rank, barrier
-from safedist._runtime.memory import describe_holdings
+from safedist._runtime.memory import describe_memory
 from safedist._runtime.notices import warn
 from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
 from safedist._step.update import Updater
@@ -50,7 +50,7 @@ class Loop:
                 step = now.step = self._progress.step
                 run.enter_context(self._journal.opened(config, step, planned_steps(state), state.trainer))
                 self._journal.say(f"{'resuming' if step else 'training'} in {config.output_dir}")
-                self._journal.say(describe_holdings(state.model, state.strategy.describe_state()))
+                self._journal.say(describe_memory(state.model, state.strategy.describe_state()))
             if not any(module.training for module in state.model.modules()):
                 warn("the whole model is in eval mode, and fit leaves it so. Call model.train() first.")
             try:

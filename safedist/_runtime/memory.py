@@ -37,7 +37,7 @@ def _bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(own.numel() * own.element_size() for own in tensors if not nn.parameter.is_lazy(own))
 
 
-def describe_holdings(model: nn.Module, state: str) -> str:
+def describe_memory(model: nn.Module, state: str) -> str:
     """`state` says how much of the optimizer's there is."""
     whole, own = _bytes_of(model.parameters()), _bytes_of(map(local, model.parameters()))
     weights = f"all {_size(whole)}" if own == whole else f"{_size(own)} of the {_size(whole)}"

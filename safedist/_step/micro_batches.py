@@ -70,7 +70,7 @@ class _CutPart:
     def micro_batch(self, index: int, cache: EmptyCache) -> Part:
         """It is cut anew for each pass, since a loss may take things out of its batch."""
         own = cut_out(self._part, self._rows[index]) if len(self._rows) > 1 else self._part
-        return own._replace(relay=cache)
+        return own._replace(cache=cache)
 
     def caches(self, with_gradients: bool) -> list[EmptyCache]:
         window, caches = self._window, None

@@ -77,7 +77,7 @@ class Summation:
     def _route_for(self, part: Part) -> Route | None:
         """On the CPU a message between the hosts holds nothing up, and gives a better account of a fault."""
         ranks, plan, device = world.size(), self.window.plan, self.window.device
-        if part.relay or self.window.is_whole or not (self.compiled or (ranks > 1 and device.type != "cpu")):
+        if part.cache or self.window.is_whole or not (self.compiled or (ranks > 1 and device.type != "cpu")):
             return None
         each, extra = divmod(part.total, ranks)
         sizes = (each + 1,) * extra + (each,) * (ranks - extra)
@@ -98,7 +98,7 @@ class Summation:
 
     def _lacks_gradient_cache(self) -> bool:
         """Whether a micro-batch has called all_gather or all_sum, and got only its own rows."""
-        return any(type(own.relay) is EmptyCache and own.relay.seen for own in self.passes)
+        return any(type(own.cache) is EmptyCache and own.cache.seen for own in self.passes)
 
     def _with_news(self, roll: RollCall) -> RollCall:
         if not roll.flags.has_news:

@@ -87,7 +87,7 @@ class Window:
     ) -> Iterator[Terms]:
         """Backward belongs inside this context, since checkpointed blocks replay their collectives from it."""
         with (
-            new_pass(samples=part.samples, relay=part.relay, route=route, is_whole=self.is_whole) as own,
+            new_pass(samples=part.samples, cache=part.cache, route=route, is_whole=self.is_whole) as own,
             self.around_pass(self, part) if self.around_pass else nullcontext(),
             torch.enable_grad(),
         ):
@@ -103,7 +103,7 @@ class Window:
                     raise
                 self.shapes[GRAPH_SLOT] = next_creation_number() - first_node
                 terms = flatten_terms(losses, self.device, reading)
-                if part.relay:
-                    part.relay.carry(terms)
+                if part.cache:
+                    part.cache.carry(terms)
             with phase("in backward"):
                 yield terms

@@ -20,7 +20,7 @@ class Trainer(SafeTrainer):
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout(), torch.nn.Linear(3, 1))
 loader = DataLoader(TensorDataset(torch.randn(12, 3)), 6)
-config = TrainerConfig(max_epochs=1, output_dir="run")
+config = TrainerConfig(max_epochs=1, output_dir="run", split_check="error")
 Trainer(model, torch.optim.SGD(model.parameters(), 0.1), loader, config).fit("auto")
 open("after", "w")
 """
