@@ -181,6 +181,9 @@ class FullySharded(Zero1):
         progress.needs_reset, progress.is_in_loss = not progress.is_training, True
         try:
             yield
+            if progress.is_training:
+                # A rank that has left out the last block would else wait in some other collective of backward.
+                progress.order.follow("end the forward pass")
         except BaseException:
             progress.needs_reset = True
             self._reset()
