@@ -21,7 +21,6 @@ __all__ = ["BatchNorm", "PythonNode", "tree_leaves", "tree_map_only"]
 
 multiply_all = torch._foreach_mul_
 copy_all = torch._foreach_copy_
-lerp_all = torch._foreach_lerp_
 add_all = torch._foreach_add_
 differences_of_all = torch._foreach_sub
 zero_all = torch._foreach_zero_

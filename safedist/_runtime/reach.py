@@ -10,7 +10,6 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -143,13 +142,3 @@ def outer_variables(values: list[Any]) -> list[Any]:
     opened = [vars(value) for value in held if isinstance(value, WeakSet | WeakKeyDictionary)]
     containers = [value for value in held if isinstance(value, CONTAINERS)]
     return [*variables, *containers, *(attributes["data"] for attributes in opened)]
-
-
-def captured_by(function: Any) -> list[Any]:
-    """Returns the data that a function carries with it, in a closure, in defaults or as a partial."""
-    if isinstance(function, partial):
-        values = [*function.args, *function.keywords.values()]
-    else:
-        cells = getattr(function, "__closure__", None) or ()
-        values = [*(Variable(cell, "").get() for cell in cells), *(getattr(function, "__defaults__", None) or ())]
-    return [value for value in values if isinstance(value, Tensor | np.ndarray | float | int | list | tuple | dict)]

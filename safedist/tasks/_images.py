@@ -56,12 +56,6 @@ def image_size(path: Path) -> tuple[int, int]:
         return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
 
-def has_deep_pixels(path: Path) -> bool:
-    """Whether the image has one channel of more than 8 bits."""
-    with _opened(path) as image:
-        return image.mode[0] in "IF"
-
-
 def read_map(path: Path) -> Image.Image:
     """A depth or label map from an image, or from a NumPy file with one array."""
     if path.suffix.lower() not in (".npy", ".npz"):
