@@ -10,10 +10,10 @@ from PIL import Image
 
 import safedist
 from safedist._cli.analysis import write_analysis
-from tests.answers.test_predicting import KEYS, write_photos
+from tests.answers.photos import KEYS, write_photos
 from tests.answers.trainers import TASKS, on_one_rank, untrained
 from tests.commands import command, succeed
-from tests.readers.test_splits import add
+from tests.readers.growing import add
 from tests.tasks.tiny_recipes import task_of
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.cli.harness import plain_model, safedist
 from tests.cli.project.toy import Points
 from tests.commands import succeed
-from tests.reporting.test_report import HOSTILE, Page
+from tests.reporting.pages import HOSTILE, Page
 
 ANALYSING = f"""
 

@@ -25,7 +25,7 @@ def losses(run):
 def test_a_recipe_trains_as_on_the_cpu_and_resumes_to_the_same_bytes(two_ranks, tmp_path):
     data, cpu, unbroken, stopped = (tmp_path / name for name in ("data", "cpu", "unbroken", "stopped"))
     launch = ["launch", "reid/small", f"data.root={data}", *write_data("reid/small", data), "data.workers=0"]
-    launch += ["run.max_steps=3", "run.log_every=1"]
+    launch += ["run.max_steps=3", "run.log_every=1", "run.precision=fp32"]
 
     scores = succeed(two_ranks, *launch, "run.device=sim", "run.split_check=error", f"run.output_dir={unbroken}")
     # The check is slow on this device, and changes no result.

@@ -1,5 +1,7 @@
 """The project of planted.yaml. Each class takes the name of a fault that makes N processes differ from one."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import nn
@@ -7,6 +9,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from safedist import Mean, SafeTrainer
 from tests.training.cases import rows
+
+RECIPE = str(Path(__file__).with_suffix(".yaml"))
 
 
 def centred(x):

@@ -1,12 +1,10 @@
 """`verify` names the place of each kind of fault, and the cure."""
 
-from pathlib import Path
-
 import pytest
 
+from tests.diagnosis.planted import RECIPE
 from tests.verifying import verify
 
-RECIPE = str(Path(__file__).with_name("planted.yaml"))
 # The overrides that plant a fault; the stage and the place that must be named; and words of the cure.
 FAULTS = {
     "a module mixes samples": (["model.second=Centre"], "step 1", "the output of blocks.1.1 (Centre)", "all_sum"),

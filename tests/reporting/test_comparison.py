@@ -7,7 +7,7 @@ import pytest
 
 from safedist import SafedistError
 from safedist._cli import commands
-from tests.reporting.test_report import HOSTILE, Page, write_log
+from tests.reporting.pages import HOSTILE, Page, write_log
 
 
 def run_folder(folder, errors, key="error", **settings):

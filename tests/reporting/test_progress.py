@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from safedist import SafeTrainer, TrainerConfig
 from safedist._reporting.speed import Pace, Timing, causes_of_slowness
 from tests.ranks import own_rank
-from tests.reporting.test_report import HOSTILE, Page
+from tests.reporting.pages import HOSTILE, Page
 from tests.run_folder import log_of
 
 

@@ -465,8 +465,8 @@ def counted_step(train_step, counts, batches):
 
 def test_no_message_between_the_hosts_comes_before_a_collective(pools):
     counts = pools[2].run(collectives_of_a_step, Even(shard="model", steps=3))[0]
-    # Each of the four blocks is gathered twice and summed once, and then come the loss and the gradient's norm.
-    assert (counts["control"], counts["gradients"]) == (0, 4 * 3 + 1 + 1)
+    # Each of the four blocks is gathered twice and summed once. Then come the small sums and the gradient's norm.
+    assert counts == {"gradients": 4 * 3 + 1, "hosts": 1}
 
 
 # Optimizers.

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from safedist import SafedistError, SafeTrainer, TrainerConfig, all_gather
+from tests.diagnosis.planted import RECIPE
 from tests.diagnosis.programs import FAULTY, SOUND, Late, Program, dice, mixup, with_layer, with_term
-from tests.diagnosis.test_verify import RECIPE
 from tests.ranks import own_rank
 from tests.training.cases import assert_close, layers, rows
 from tests.training.compiling import without_code_generation
