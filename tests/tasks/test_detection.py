@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOSHead
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from safedist import Mean, SafedistError, TrainerConfig
 from safedist.errors import SafedistWarning
@@ -301,3 +302,21 @@ def test_frozen_batch_norm_stays_frozen_and_keeps_its_keys():
 def test_bad_model_setting_is_named(options, message):
     with pytest.raises(SafedistError, match=message):
         tiny_model(DetectionModel, **options)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (4, 1), (3, 5)])
+def test_the_coarsest_levels_equal_torchvisions_also_in_bf16_on_the_narrowest_maps(size):
+    torch.manual_seed(0)
+    ours = DetectionModel(2, "test_resnet", pretrained=False, channels=64).pyramid.extra_blocks
+    theirs, x = LastLevelP6P7(64, 64), torch.randn(1, 64, *size)
+    theirs.load_state_dict(ours.state_dict())
+
+    def levels_and_gradients(block):
+        levels, _ = block([x], [x], ["p5"])
+        return levels, torch.autograd.grad(levels[1].float().sum() + levels[2].float().sum(), block.p7.weight)
+
+    expected = levels_and_gradients(theirs)
+    torch.testing.assert_close(levels_and_gradients(ours), expected)
+    for _ in range(5):
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(levels_and_gradients(ours)[1], expected[1], atol=0.05, rtol=0.02)

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
 
@@ -57,7 +58,7 @@ class DetectionModel(nn.Module):
 
         extra = None
         if extra_levels:
-            extra = LastLevelMaxPool() if two_stage else LastLevelP6P7(channels, channels)
+            extra = LastLevelMaxPool() if two_stage else _CoarseLevels(channels, channels)
             strides = [*strides, *(strides[-1] * factor for factor in ([2] if two_stage else [2, 4]))]
         self.pyramid = FeaturePyramidNetwork(widths, channels, extra)
         self.strides, self.channels = strides, channels
@@ -124,6 +125,18 @@ def _freeze_batch_norm(backbone: nn.Module) -> list[nn.Module]:
             # A subclass may do more, as timm's with an activation does.
             others.append(norm.requires_grad_(False).eval())
     return others
+
+
+class _CoarseLevels(LastLevelP6P7):
+    def forward(self, p: list[Tensor], c: list[Tensor], names: list[str]) -> tuple[list[Tensor], list[str]]:
+        sixth = _halve(self.p6, p[-1])
+        return [*p, sixth, _halve(self.p7, sixth.relu())], [*names, "p6", "p7"]
+
+
+def _halve(convolution: nn.Conv2d, x: Tensor) -> Tensor:
+    # On a map one pixel wide, torch's bf16 kernel for the CPU leaves garbage in the weight's gradient. A column of
+    # zeros takes the padding's place, and changes no result.
+    return convolution(F.pad(x, (0, 1)) if x.shape[-1] == 1 else x)
 
 
 def _require_pixels(images: Tensor) -> None:
