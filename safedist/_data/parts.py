@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from safedist._data.walking import count_samples
@@ -24,6 +25,11 @@ class Place(NamedTuple):
 
     def to_load(self, total: int) -> range:
         return self.span(total) or range(int(self.needs_placeholder))
+
+
+@lru_cache
+def part_sizes(total: int, world_size: int) -> tuple[int, ...]:
+    return tuple(len(Place(rank, world_size, False).span(total)) for rank in range(world_size))
 
 
 class Part(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from safedist._data.parts import Part
+from safedist._data.parts import Part, part_sizes
 from safedist._parallel.forward_pass import ForwardPass, Route, current_pass
 from safedist._runtime import world
 from safedist._runtime.activity import phase
@@ -79,10 +79,8 @@ class Summation:
         ranks, plan, device = world.size(), self.window.plan, self.window.device
         if part.cache or self.window.is_whole or not (self.compiled or (ranks > 1 and device.type != "cpu")):
             return None
-        each, extra = divmod(part.total, ranks)
-        sizes = (each + 1,) * extra + (each,) * (ranks - extra)
         group = world.own_group("graph", device).group_name if ranks > 1 else ""
-        return Route(group, world.rank(), sizes, plan.exchanges, plan.is_regular)
+        return Route(group, world.rank(), part_sizes(part.total, ranks), plan.exchanges, plan.is_regular)
 
     def _call_roll(self, has_failed: bool = False) -> Rows:
         terms, passes = self.weighting.terms, self.passes
