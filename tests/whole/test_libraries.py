@@ -9,6 +9,7 @@ import torch
 
 from safedist import SafeTrainer, TrainerConfig
 from tests.training.cases import collected_warnings
+from tests.training.compiling import without_code_generation
 from tests.whole.libraries import PROGRAMS
 
 STEPS = 3
@@ -85,3 +86,14 @@ def test_dropout_changes_neither_the_need_of_a_cure_nor_what_is_shared(pools, tm
     record = json.loads((tmp_path / "split_check.json").read_text())
     assert ("whole_batch" not in record) == (name.removesuffix("_as_shipped") in EXACT_WHEN_SPLIT)
     assert all(own["share"] > 0.9 for own in record.get("whole_batch", {}).values())
+
+
+def compiled_gap(name, folder):
+    with without_code_generation():
+        return gap_to_plain_loop(name, folder, compile=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if not name.endswith("_as_shipped")])
+def test_compile_changes_no_weight(pools, tmp_path, name):
+    assert max(pools[2].run(compiled_gap, name, tmp_path, time_limit=240)) <= PROGRAMS[name]().tolerance
