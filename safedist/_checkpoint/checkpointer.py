@@ -1,27 +1,34 @@
 """A run's checkpoints during `fit`. Every rank makes the same calls, and a thread of rank 0 touches the disk."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from safedist._checkpoint import format
 from safedist._checkpoint.folder import link_best, prune, set_aside_after, tidy
 from safedist._checkpoint.format import Checkpoint
-from safedist._checkpoint.frozen import FrozenWeights, untrained_names
+from safedist._checkpoint.frozen import Frozen, FrozenWeights, frozen_averages, unfrozen, untrained_names
 from safedist._checkpoint.lock import locked
-from safedist._checkpoint.tensor_files import write_weights
-from safedist._checkpoint.values import Staging, revive
+from safedist._checkpoint.tensor_files import (
+    Classes,
+    FileFacts,
+    digest_of,
+    in_file_order,
+    stream_weights,
+    whole_of,
+    write_weights,
+)
+from safedist._checkpoint.values import Staging
 from safedist._checkpoint.weights import classes_of, split_state
 from safedist._runtime import world
 from safedist._runtime.activity import phase
-from safedist._runtime.communication import on_rank
-from safedist._runtime.drafts import write_whole
+from safedist._runtime.communication import broadcast_object, on_rank
+from safedist._runtime.drafts import write_whole, writing_to
 from safedist._runtime.notices import warn
-from safedist._runtime.randomness import CPU
 from safedist._step.program import Program
 from safedist.errors import SafedistError
 
@@ -55,15 +62,12 @@ class Checkpointer:
         """Readies the folder for a run that is at this step. A finished run keeps its recipe."""
 
         def prepare() -> None:
-            try:
+            with writing_to(self._run, "output_dir"):
                 (self._run / "checkpoints").mkdir(exist_ok=True)
                 set_aside_after(self._run, step)
                 link_best(self._run, self._program.config)
                 if recipe is not None and (has_steps_left or not (self._run / "recipe.yaml").exists()):
                     write_whole(self._run / "recipe.yaml", recipe)
-            except OSError as error:
-                cause = f"cannot write to {self._run}: {error.strerror}"
-                raise SafedistError(f"{cause}. Choose another output_dir.") from None
 
         on_rank("preparing the run folder", prepare)
 
@@ -97,7 +101,43 @@ class Checkpointer:
 
     def write_weights(self, average: nn.Module | None) -> None:
         self.report_failure(wait=True)
-        on_rank("the weights' files", lambda: self._write_weights(average))
+        weights, classes = split_state(self._program.model)[0], classes_of(self._program.model)
+        digests = self._digests(weights)
+        frozen = on_rank("the frozen weights", lambda: self._frozen.shared(weights, digests))
+        trained = unfrozen(weights, frozen)
+        files = {format.WEIGHTS: trained | weights} | ({format.TRAINED: trained} if frozen else {})
+        files |= {} if average is None else {format.AVERAGE: split_state(average)[0]}
+        for name, tensors in files.items():
+            if problem := self._stream(tensors, self._run / name, classes):
+                raise SafedistError(
+                    f"cannot write {self._run / name}: {problem}\n"
+                    "The last checkpoint is whole. Free some space, and resume to write the file."
+                )
+        on_rank("the weights' files", lambda: self._tidy_weights(frozen))
+
+    def _digests(self, weights: dict[str, Tensor]) -> FileFacts:
+        """Returns those of the untrained weights, on rank 0."""
+        names = untrained_names(weights, self._program.optimizers.tensors()) if world.rank() == 0 else []
+        return {name: digest_of(weights[name]) for name in names}
+
+    def _stream(self, weights: dict[str, Tensor], path: Path, classes: Classes | None = None) -> str | None:
+        """Rank 0 gets one whole tensor at a time. All ranks learn what went wrong, if anything did."""
+        weights, problem = in_file_order(weights), None
+        wholes = map(whole_of, weights.values())
+        try:
+            if world.rank() == 0:
+                stream_weights(weights, wholes, path, classes)
+        except OSError as error:
+            problem = str(error)
+        # The other ranks give their shards, and need rank 0 to take them even if it has failed.
+        deque(wholes, maxlen=0)
+        return broadcast_object("a file of weights", problem)
+
+    def _tidy_weights(self, frozen: Frozen) -> None:
+        if frozen:
+            self._frozen.give_way_to(self._run / format.WEIGHTS, frozen)
+        for name in [format.RESCUED] if frozen else [format.RESCUED, format.TRAINED]:
+            (self._run / name).unlink(missing_ok=True)
 
     def rescue(self) -> Path | None:
         """Rank 0 saves the bare weights by itself, since after an error the other ranks may be anywhere."""
@@ -116,13 +156,15 @@ class Checkpointer:
 
     def _write(self, checkpoint: Checkpoint, untrained: list[str]) -> str | None:
         try:
-            weights, frozen = self._frozen.split(checkpoint.weights, untrained)
-            # An average takes from the model what its state lacks.
-            averages = checkpoint.state.get("ema", {}).get("tensors", {})
-            for name in averages.keys() & (checkpoint.weights.keys() - weights.keys()):
-                if torch.equal(average := revive(averages[name], CPU), checkpoint.weights[name].to(average.dtype)):
-                    del averages[name]
-            format.write(checkpoint._replace(weights=weights), self._run / "checkpoints", frozen)
+            weights, averages = checkpoint.weights, checkpoint.state.get("ema", {}).get("tensors", {})
+            digests: FileFacts = {name: digest_of(weights[name]) for name in untrained}
+            if new := self._frozen.wanted(weights, digests):
+                write_weights({name: weights[name] for name in new}, path := self._frozen.path_for(new))
+                self._frozen.adopt(path, new)
+            frozen = self._frozen.shared(weights, digests)
+            for name in frozen_averages(averages, weights, frozen):
+                del averages[name]
+            format.write(checkpoint._replace(weights=unfrozen(weights, frozen)), self._run / "checkpoints", frozen)
             prune(self._run, self._program.config)
         except (OSError, RuntimeError) as error:
             return self._failure(checkpoint.step, error)
@@ -134,26 +176,4 @@ class Checkpointer:
         return (
             f"the checkpoint of step {step} could not be written to {self._run}: {cause}\n"
             "Earlier checkpoints are untouched. Free some space, or check the folder's permissions."
-        )
-
-    def _write_weights(self, average: nn.Module | None) -> None:
-        weights, classes = split_state(self._program.model)[0], classes_of(self._program.model)
-        untrained = untrained_names(weights, self._program.optimizers.tensors())
-        try:
-            trained, frozen = self._frozen.split(weights, untrained, may_write=False)
-            write_weights(trained | weights, self._run / format.WEIGHTS, classes)
-            (self._run / format.TRAINED).unlink(missing_ok=True)
-            if frozen:
-                self._frozen.give_way_to(self._run / format.WEIGHTS, frozen)
-                write_weights(trained, self._run / format.TRAINED, classes)
-            if average is not None:
-                write_weights(split_state(average)[0], self._run / format.AVERAGE, classes)
-            (self._run / format.RESCUED).unlink(missing_ok=True)
-        except OSError as error:
-            raise SafedistError(self._unwritten(error)) from None
-
-    def _unwritten(self, error: Exception) -> str:
-        return (
-            f"cannot write {self._run / format.WEIGHTS}: {error}\n"
-            "The last checkpoint is whole. Free some space, and resume to write the file."
         )

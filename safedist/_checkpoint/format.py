@@ -5,8 +5,8 @@ model.safetensors   the bare model's tensors
 state.pt            the run's other parts by name, in types that `torch.load(weights_only=True)` accepts
 
 Where much of the model is frozen, trained.safetensors takes the place of model.safetensors, and the manifest names a
-file beside the folder that holds the rest. Under `shard`, the ranks' shard-*.safetensors take its place, and hold the
-optimizers' state too.
+file beside the folder that holds the rest. Under `shard`, the ranks' shard-*.safetensors take the place of either,
+and hold the optimizers' state too.
 
 Its name is step-N, or early-N if it was taken before that step's evaluation and hooks.
 """
@@ -94,25 +94,30 @@ def write(checkpoint: Checkpoint, parent: Path, frozen: dict[str, FileFacts]) ->
     try:
         draft.mkdir(parents=True)
         write_weights(checkpoint.weights, draft / weights, checkpoint.state["classes"])
-        _complete(checkpoint, draft, {weights: describe(draft / weights)}, {"frozen": frozen} if frozen else {})
+        _complete(checkpoint, draft, {weights: describe(draft / weights)}, frozen)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_with_shares(checkpoint: Checkpoint, draft: Path, files: dict[str, FileFacts]) -> None:
+def write_with_shares(
+    checkpoint: Checkpoint, draft: Path, files: dict[str, FileFacts], frozen: dict[str, FileFacts]
+) -> None:
     """The ranks have put `files` into the draft, and on the disk."""
     draft.mkdir(parents=True, exist_ok=True)
     state = checkpoint.state | {"weights": checkpoint.weights}
-    _complete(checkpoint._replace(state=state), draft, files, {"sharded": True})
+    _complete(checkpoint._replace(state=state), draft, files, frozen, sharded=True)
 
 
-def _complete(checkpoint: Checkpoint, draft: Path, files: dict[str, FileFacts], more: dict[str, Any]) -> None:
+def _complete(
+    checkpoint: Checkpoint, draft: Path, files: dict[str, FileFacts], frozen: dict[str, FileFacts], **more: Any
+) -> None:
     # Through a Python file, a full disk is an OSError that says so.
     with (draft / STATE).open("wb") as file:
         torch.save(checkpoint.state, file)
     files = files | {STATE: describe(draft / STATE)}
     monitor = {name: checkpoint.state["settings"][name] for name in ("monitor", "monitor_mode")}
     manifest = {"format": FORMAT, "step": checkpoint.step, "score": checkpoint.score, **monitor, "files": files} | more
+    manifest |= {"frozen": frozen} if frozen else {}
     (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     for path in (draft / STATE, draft / MANIFEST, draft):
         flush(path)
@@ -171,7 +176,7 @@ def read(folder: Path, *, lazily: bool = False, is_checked: bool = False) -> Che
         from safedist._checkpoint.shares import with_stored_tensors
 
         state = with_stored_tensors(state, folder, lambda fault: DamagedError(f"{folder} is damaged: {fault}."))
-        weights = state.pop("weights")
+        weights |= state.pop("weights")
     return Checkpoint(manifest.step, manifest.score, weights, state, folder)
 
 

@@ -5,26 +5,44 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from safedist._checkpoint import format, migrations
 from safedist._checkpoint.format import DamagedError
-from safedist._checkpoint.tensor_files import FileFacts, digest_of, flush, write_weights
+from safedist._checkpoint.tensor_files import FileFacts, flush
+from safedist._compat import local, tree_leaves
 from safedist._runtime.drafts import draft_of
 from safedist.errors import SafedistError
 
 # Below these, a checkpoint that is whole by itself is worth more than the space.
 _LEAST_BYTES, _LEAST_SHARE = 2**16, 0.25
+Frozen = dict[str, FileFacts]
+"""The name of the shared file, with the digest of each weight that a checkpoint leaves to it. It may be empty."""
 
 
 def untrained_names(weights: dict[str, Tensor], optimized: Iterable[Tensor]) -> list[str]:
-    trained = {parameter.data_ptr() for parameter in optimized if parameter.requires_grad}
-    return [name for name, value in weights.items() if value.numel() and value.data_ptr() not in trained]
+    """Returns none if they are too few for a file of their own."""
+    trained = {local(parameter).data_ptr() for parameter in optimized if parameter.requires_grad}
+    names = [name for name, value in weights.items() if value.numel() and local(value).data_ptr() not in trained]
+    return names if _are_many(names, weights) else []
+
+
+def unfrozen(weights: dict[str, Tensor], frozen: Frozen) -> dict[str, Tensor]:
+    return {name: value for name, value in weights.items() if not any(name in own for own in frozen.values())}
+
+
+def frozen_averages(averages: dict[str, Any], weights: dict[str, Tensor], frozen: Frozen) -> set[str]:
+    """Returns those that equal their frozen weights on this rank. An average takes from the model what it lacks."""
+    names = (name for digests in frozen.values() for name in digests if name in averages)
+    shards = {name: local(tree_leaves(averages[name])[0]) for name in names}
+    return {name for name, own in shards.items() if torch.equal(own, local(weights[name]).to(own))}
 
 
 class FrozenWeights:
-    """It goes by the bytes, since a momentum teacher needs no gradient and changes all the same."""
+    """It goes by the digests of untrained weights, since a momentum teacher needs no gradient and still changes."""
 
     def __init__(self, parent: Path) -> None:
         self._parent, self._file = parent, parent / format.FROZEN.format("")
@@ -32,31 +50,26 @@ class FrozenWeights:
         self._in_file: FileFacts = {}
         self._previous: FileFacts | None = None
 
-    def split(
-        self, weights: dict[str, Tensor], untrained: list[str], *, may_write: bool = True
-    ) -> tuple[dict[str, Tensor], dict[str, FileFacts]]:
-        """The weights that a checkpoint must hold itself, and the file of the others, which is then on the disk."""
-        least = max(_LEAST_BYTES, _LEAST_SHARE * sum(value.nbytes for value in weights.values()))
+    def wanted(self, weights: dict[str, Tensor], digests: FileFacts) -> FileFacts:
+        """Returns those that a checkpoint should first write to `path_for` them, and `adopt`."""
+        present = self._present(digests)
+        unchanged, self._previous = _common(digests, self._previous or {}), digests or self._previous
+        return unchanged if _are_many(unchanged.keys() - present.keys(), weights) else {}
 
-        def are_many(names: Iterable[str]) -> bool:
-            return sum(weights[name].nbytes for name in names) >= least
+    def path_for(self, digests: FileFacts) -> Path:
+        """The file is named by its content, so it never takes the place of one that an older checkpoint needs."""
+        content = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
+        return self._parent / format.FROZEN.format(content[:16])
 
-        if not are_many(untrained):
-            return weights, {}
-        digests: FileFacts = {name: digest_of(weights[name]) for name in untrained}
-        if self._previous is None:
-            self._adopt_newest()
-            self._previous = self._in_file or digests
-        if self._stamp != self._stamp_now():
-            self._in_file = {}
-        unchanged, self._previous = _common(digests, self._previous), digests
-        if may_write and are_many(unchanged.keys() - _common(digests, self._in_file).keys()):
-            self._write({name: weights[name] for name in unchanged}, unchanged)
-        if not are_many(shared := _common(digests, self._in_file)):
-            return weights, {}
-        return {name: value for name, value in weights.items() if name not in shared}, {self._file.name: shared}
+    def adopt(self, path: Path, digests: FileFacts) -> None:
+        flush(self._parent)
+        self._file, self._in_file = path, digests
+        self._stamp = self._stamp_now()
 
-    def give_way_to(self, whole: Path, frozen: dict[str, FileFacts]) -> None:
+    def shared(self, weights: dict[str, Tensor], digests: FileFacts) -> Frozen:
+        return {self._file.name: present} if _are_many(present := self._present(digests), weights) else {}
+
+    def give_way_to(self, whole: Path, frozen: Frozen) -> None:
         """The file becomes a second name for the whole model's, if that holds every tensor that a checkpoint may need.
 
         Either name can then be deleted or replaced, and the other stays whole.
@@ -68,15 +81,14 @@ class FrozenWeights:
             if all(own.frozen.get(self._file.name, {}).items() <= digests.items() for own in manifests):
                 with draft_of(self._file) as draft:
                     os.link(whole, draft)
-                self._stamp, self._in_file = self._stamp_now(), digests
+                self.adopt(self._file, digests)
 
-    def _write(self, weights: dict[str, Tensor], digests: FileFacts) -> None:
-        """The file is named by its content, so it never takes the place of one that an older checkpoint needs."""
-        name = format.FROZEN.format(hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:16])
-        write_weights(weights, self._parent / name)
-        flush(self._parent)
-        self._file, self._in_file = self._parent / name, digests
-        self._stamp = self._stamp_now()
+    def _present(self, digests: FileFacts) -> FileFacts:
+        """Returns those that the file holds."""
+        if digests and self._previous is None:
+            self._adopt_newest()
+            self._previous = self._in_file or digests
+        return _common(digests, self._in_file) if self._stamp == self._stamp_now() else {}
 
     def _adopt_newest(self) -> None:
         """A resumed run goes on with the file that it has."""
@@ -86,12 +98,16 @@ class FrozenWeights:
                 usable = {} if migrations.describes_frozen_file(manifest.format) else manifest.frozen
                 for name, digests in usable.items():
                     format.read_frozen(self._parent, name, manifest)
-                    self._file, self._in_file = self._parent / name, digests
-                    self._stamp = self._stamp_now()
+                    self.adopt(self._parent / name, digests)
 
     def _stamp_now(self) -> tuple[int, int] | None:
         """It changes if someone deletes or overwrites the file."""
         return ((status := self._file.stat()).st_size, status.st_mtime_ns) if self._file.exists() else None
+
+
+def _are_many(names: Iterable[str], weights: dict[str, Tensor]) -> bool:
+    sizes = {name: value.numel() * value.element_size() for name, value in weights.items()}
+    return sum(map(sizes.__getitem__, names)) >= max(_LEAST_BYTES, _LEAST_SHARE * sum(sizes.values()))
 
 
 def _common(digests: FileFacts, others: FileFacts) -> FileFacts:

@@ -13,6 +13,7 @@ from safetensors import deserialize, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from safedist._compat import is_sharded
 from safedist._runtime.communication import bytes_of
 from safedist._runtime.drafts import draft_of
 
@@ -25,6 +26,11 @@ FileFacts = dict[str, int | str]
 def write_weights(weights: dict[str, Tensor], path: Path, classes: Classes | None = None) -> None:
     weights = in_file_order(weights)
     stream_weights(weights, weights.values(), path, classes)
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """Every rank calls this for a sharded tensor."""
+    return tensor.detach().clone() if is_sharded(tensor) else tensor
 
 
 def in_file_order(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -25,6 +25,15 @@ def write_whole(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+@contextmanager
+def writing_to(place: Path, setting: str) -> Iterator[None]:
+    """`setting` is the one that has chosen the place."""
+    try:
+        yield
+    except OSError as error:
+        raise SafedistError(f"cannot write to {place}: {error.strerror}. Give another {setting}.") from None
+
+
 def make_out_folder(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 
@@ -31,7 +32,9 @@ class FineTuned(Case):
         if step == 2 and self.event in ("thawed", "frozen"):
             model[1].requires_grad_(self.event == "thawed")
         if (step == 2 and self.event == "edited") or self.event == "teacher":
-            model[1].weight.data.mul_(0.9)
+            model[1].weight.detach().copy_(0.9 * model[1].weight.detach())
+        if step == 2 and self.event == "negated":
+            model[1].weight.detach().copy_(-model[1].weight.detach())
 
 
 def resume(case, source="auto"):
@@ -48,15 +51,23 @@ def frozen_files(run):
     return list(run.glob("checkpoints/frozen-*"))
 
 
+def sharded(shard):
+    return {"shard": shard, "shard_blocks": ["0", "1", "3"] * (shard == "model")}
+
+
+SHARDS = pytest.mark.parametrize("shard", ["none", "optimizer", "model"])
+
+
+@SHARDS
 @pytest.mark.parametrize("how", ["requires_grad", "left out"])
-def test_they_are_written_once_also_across_a_resume(pools, tmp_path, how):
-    settings = {"output_dir": tmp_path, "keep_checkpoints": 6, "how": how}
+def test_they_are_written_once_also_across_a_resume(pools, tmp_path, how, shard):
+    settings = {"output_dir": tmp_path, "keep_checkpoints": 6, "how": how, **sharded(shard)}
     pools[2].run(resume, FineTuned(steps=3, **settings))
     (file,) = frozen_files(tmp_path)
     assert_close(pools[2].run(resume, FineTuned(**settings))[1], expected := FineTuned(how=how).expected())
     assert frozen_files(tmp_path) == [file]
     sizes = {path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*.safetensors")}
-    assert sum(sizes.values()) < 2 * BODY_BYTES
+    assert sum(sizes.values()) < (2 if shard == "none" else 2.5) * BODY_BYTES
     assert_close(load_file(tmp_path / "model.safetensors"), expected)
     trained = ("3.",) if how == "left out" else ("0.", "3.")
     assert_close(load_file(tmp_path / "trained.safetensors"), {k: v for k, v in expected.items() if k[:2] in trained})
@@ -65,17 +76,21 @@ def test_they_are_written_once_also_across_a_resume(pools, tmp_path, how):
     assert_close(saved, FineTuned(steps=2, how=how).expected())
 
 
-def test_the_average_of_frozen_weights_is_not_stored_again(pools, tmp_path):
+@SHARDS
+def test_the_average_of_frozen_weights_is_not_stored_again(pools, tmp_path, shard):
     for name, steps in (("unbroken", 6), ("run", 3), ("run", 6)):
-        pools[1].run(resume, FineTuned(output_dir=tmp_path / name, steps=steps, ema_decay=0.5))
-    assert (tmp_path / "run/checkpoints/step-00000006/state.pt").stat().st_size < BODY_BYTES
+        pools[2].run(resume, FineTuned(output_dir=tmp_path / name, steps=steps, ema_decay=0.5, **sharded(shard)))
+    assert sum(path.stat().st_size for path in tmp_path.glob("run/checkpoints/step-00000006/*")) < BODY_BYTES
     assert_close(*(load_file(tmp_path / name / "model_ema.safetensors") for name in ("run", "unbroken")), 0)
 
 
-@pytest.mark.parametrize("event, files_left", [("thawed", 0), ("edited", 1), ("teacher", 0), ("frozen", 1)])
-def test_every_checkpoint_has_the_weights_of_its_step(pools, tmp_path, event, files_left):
+@pytest.mark.parametrize("shard, ranks", [("none", 1), ("optimizer", 2), ("model", 3)])
+@pytest.mark.parametrize(
+    "event, files_left", [("thawed", 0), ("edited", 1), ("negated", 1), ("teacher", 0), ("frozen", 1)]
+)
+def test_every_checkpoint_has_the_weights_of_its_step(pools, tmp_path, event, files_left, shard, ranks):
     settings = {"event": event, "how": "later" if event == "frozen" else "requires_grad"}
-    pools[1].run(resume, FineTuned(output_dir=tmp_path, steps=5, keep_checkpoints=5, **settings))
+    pools[ranks].run(resume, FineTuned(output_dir=tmp_path, steps=5, keep_checkpoints=5, **settings, **sharded(shard)))
     for step in range(1, 6):
         (saved,) = pools[1].run(initial_weights, FineTuned(init_from=tmp_path / f"checkpoints/step-{step:08d}"))
         assert_close(saved, FineTuned(steps=step, **settings).expected())
@@ -110,13 +125,14 @@ def test_a_damaged_file_is_named(pools, tmp_path):
 
 class Tidied(FineTuned):
     def before_step(self, model, step):
-        if step == 4:
+        if step == 4 and dist.get_rank() == 0:
             (file,) = frozen_files(self.settings["output_dir"])
             file.unlink()
 
 
-def test_a_file_that_is_deleted_under_the_run_is_written_again(pools, tmp_path):
-    pools[1].run(resume, Tidied(output_dir=tmp_path))
+@SHARDS
+def test_a_file_that_is_deleted_under_the_run_is_written_again(pools, tmp_path, shard):
+    pools[2].run(resume, Tidied(output_dir=tmp_path, **sharded(shard)))
     (saved,) = pools[1].run(initial_weights, FineTuned(init_from=tmp_path / "checkpoints/step-00000006"))
     assert_close(saved, FineTuned().expected())
 
