@@ -287,6 +287,8 @@ def test_recipe_of_format_1_gets_the_defaults_of_its_time_and_a_newer_format_is_
     old = values()
     assert (old["model"]["normalisation"], old["trainer"]["class_names"]) == ("imagenet", ["sky", "road"])
     assert (old["data"]["overlap"], old["data"]["layout"]) == ("train", ["coco", "cvat", "labelme", "yolo"])
+    stored["metrics"]["scores"]["class_names"][0] = "background"
+    assert "zero_is_background" not in old["data"] and values()["data"]["zero_is_background"]
     assert values(format=2)["data"] == stored["data"]
     with pytest.raises(SafedistError, match="has format 3"):
         values(format=3)

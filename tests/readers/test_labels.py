@@ -1,5 +1,6 @@
 """What labelling tools mean by their files, and the questions that only the user can answer."""
 
+import itertools
 import json
 import shutil
 
@@ -130,6 +131,29 @@ def test_conflicting_identities_need_a_choice(tmp_path, rival):
     with pytest.raises(SafedistError, match=rf"data\.identity_from=names or data\.identity_from={rival}"):
         read("reid", tmp_path)
     assert [summary("reid", tmp_path, identity_from=source)["identities"] for source in ("names", rival)] == [4, 2]
+
+
+def test_three_numbers_in_a_name_need_a_choice(tmp_path):
+    """There are 6 videos, each with 2 people."""
+    for video, track, frame in itertools.product(range(1, 7), range(2), range(4)):
+        save(tmp_path / f"{video}_{track:03}_{frame:04}.jpg", portrait(2 * video + track, frame))
+    with pytest.raises(SafedistError, match=r"data\.identity_from=names.*data\.name_pattern"):
+        read("reid", tmp_path)
+    assert summary("reid", tmp_path, identity_from="names", val_share=0.5)["identities"] == 3
+    assert summary("reid", tmp_path, name_pattern=r"(?P<identity>\d+_\d+)_", val_share=0.5)["identities"] == 6
+
+
+def test_masks_that_go_one_beyond_their_table_need_a_choice(tmp_path):
+    mask = np.zeros(BLANK.shape[:2], np.uint8)
+    mask[:10], mask[10:20], mask[20:30] = 1, 2, 3
+    for number in range(5):
+        save(tmp_path / f"images/{number}.jpg", BLANK)
+        save(tmp_path / f"masks/{number}.png", mask)
+    write(tmp_path / "classes.txt", names := ["sky", "road", "car"])
+    with pytest.raises(SafedistError, match=r"data\.zero_is_background=true.*data\.ignore_index=3"):
+        read("segmentation", tmp_path)
+    assert summary("segmentation", tmp_path, zero_is_background=True)["classes"] == ["background", *names]
+    assert summary("segmentation", tmp_path, ignore_index=3)["classes"] == names
 
 
 def test_a_table_that_does_not_fit_the_masks_is_refused(tmp_path):

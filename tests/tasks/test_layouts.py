@@ -18,6 +18,7 @@ WRITERS = {f"{task}-{writer.__name__}": (task, writer) for task, writer in LAYOU
 # Neither the reach of 8-bit depth nor the meaning of bare columns is in the files.
 UNTOLD = {
     "depth-densedepth_csv": {"refuse": "data.depth_scale_8bit", "cure": {"depth_scale_8bit": 25.5}},
+    "segmentation-without-background": {"refuse": "data.zero_is_background", "cure": {"zero_is_background": True}},
     "detection-visdrone": {"refuse": "data.columns", "cure": {"columns": ["x", "y", "w", "h", "score", "class"]}},
 }
 

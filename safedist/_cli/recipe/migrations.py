@@ -37,6 +37,8 @@ def _earlier_defaults(stored: dict[str, Any]) -> Iterator[tuple[str, tuple[str, 
     for key, names in walk(stored.get("metrics")):
         if key[-1:] == ("class_names",) and isinstance(names, list):
             yield "trainer", ("SegmentationTrainer",), "class_names", names
+            if names[:1] == ["background"]:
+                yield "data", ("SegmentationData",), "zero_is_background", True
             if all(str(name).isdigit() for name in names):
                 yield "data", ("SegmentationData",), "class_file", None
 

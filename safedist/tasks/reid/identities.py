@@ -1,7 +1,6 @@
 """The identity and camera of each image: from its name, its folders, or a pattern that the user gives."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,7 +9,6 @@ from safedist import SafedistError
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.names import terms
 from safedist.tasks._folders.notes import some
-from safedist.tasks._warnings import warn
 
 _Source = Literal["folders", "names", "list"]
 # Of a list, the first that applies is believed.
@@ -32,6 +30,8 @@ _WORDS_THEN_NUMBER = re.compile(r"(\D+?)[_ -]*\(?\d+\)?")
 _NOT_AN_IDENTITY_FIRST = re.compile(
     r"seq|vid|clip|frame|img|image|dsc|track|scene|(?:19|20)\d\d-?[01]\d-?[0-3]\d", re.IGNORECASE
 )
+MSMT17_NAME = re.compile(r"\d+_\d+_(?P<camera>\d{1,3})_\d{4}[a-z]")
+"""Identity, shot, camera and time, as in `0002_000_05_0303morning_0015_0`."""
 _NOT_AN_IDENTITY = frozenset({"image", "images", "img", "imgs", "rgb", "crops", "data"})
 
 
@@ -80,10 +80,13 @@ class Naming(NamedTuple):
     pattern: str | None = None
     identity_from: IdentityFrom = None
 
+    @property
+    def sources(self) -> list[_Source]:
+        return [self.identity_from] if isinstance(self.identity_from, str) else self.identity_from or []
+
     def believes_names(self, rival: str, conflict: str) -> bool:
         """Settles a conflict between the files' names and the `rival`, or refuses."""
-        sources = [self.identity_from] if isinstance(self.identity_from, str) else self.identity_from or []
-        for source in sources:
+        for source in self.sources:
             if source in ("names", rival):
                 return source == "names"
         raise SafedistError(
@@ -103,7 +106,7 @@ def identify(inventory: Inventory, paths: Sequence[Path], homes: Sequence[str], 
     if naming.pattern:
         return [_by_pattern(inventory, path, naming.pattern) for path in paths]
     inner = [_inner_folders(inventory, path, home) for path, home in zip(paths, homes, strict=True)]
-    identities = _from_folders(inventory, paths, inner, naming) if any(inner) else _from_names(inventory, paths)
+    identities = _from_folders(inventory, paths, inner, naming) if any(inner) else _from_names(inventory, paths, naming)
     return [Seen(path, identity, camera_of(inventory, path)) for path, identity in zip(paths, identities, strict=True)]
 
 
@@ -146,7 +149,7 @@ def _from_folders(inventory: Inventory, paths: Sequence[Path], inner: list[list[
     raise SafedistError(f"data.root: in {inventory.root}, {problem}. {PATTERN_CURE}")
 
 
-def _from_names(inventory: Inventory, paths: Sequence[Path]) -> list[str]:
+def _from_names(inventory: Inventory, paths: Sequence[Path], naming: Naming) -> list[str]:
     inventory.notes.layout = "identities in the files' names"
     if named := clearly_named(paths):
         return named
@@ -158,7 +161,8 @@ def _from_names(inventory: Inventory, paths: Sequence[Path]) -> list[str]:
             and 2 <= len(set(found)) < len(paths)
             and not _NOT_AN_IDENTITY_FIRST.match(stems[0])
         ):
-            _doubt(inventory, paths[0], found[0], stems)
+            if "names" not in naming.sources:
+                _refuse_three_numbers(paths[0], found[0], stems)
             return found
     odd = next((path for path in paths if not clearly_named([path])), paths[0])
     raise SafedistError(
@@ -167,20 +171,10 @@ def _from_names(inventory: Inventory, paths: Sequence[Path]) -> list[str]:
     )
 
 
-def _doubt(inventory: Inventory, path: Path, identity: str, stems: Sequence[str]) -> None:
-    """With three numbers in a name, the first need not be the identity."""
-    numbers = [[term for term in terms(stem) if term.isdecimal()] for stem in stems]
-    if min(map(len, numbers)) < 3:
-        return
-    firsts, seconds = ({own[place] for own in numbers} for place in (0, 1))
-    shots = defaultdict[tuple[str, ...], int](int)
-    for own in numbers:
-        shots[tuple(own[:2])] += 1
-    if len(seconds) > len(firsts) and min(shots.values()) > 1:
+def _refuse_three_numbers(path: Path, identity: str, stems: Sequence[str]) -> None:
+    """They may as well be a video, a track and a frame."""
+    if all(sum(map(str.isdecimal, terms(stem))) > 2 for stem in stems) and not MSMT17_NAME.match(path.name):
         raise SafedistError(
-            f"in names such as {path}, the identity could be the first number or the first two. {PATTERN_CURE}"
+            f"in names such as {path}, the identity could be the first number or the first two, or another. If it is "
+            f"the first, {identity}, set data.identity_from=names. If not: {PATTERN_CURE}"
         )
-    warn(
-        f"the first number of each name is taken as its identity, so {path.name} shows {identity}. "
-        f"If not: {PATTERN_CURE}"
-    )

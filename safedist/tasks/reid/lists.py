@@ -1,6 +1,5 @@
 """Reading a list of images with their identities, and perhaps their cameras."""
 
-import re
 from pathlib import Path
 
 from safedist import SafedistError
@@ -9,7 +8,7 @@ from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.lists import Listing, Locator, cut_paths, is_header, path_readings
 from safedist.tasks._folders.names import terms
 from safedist.tasks._folders.notes import brief
-from safedist.tasks.reid.identities import Naming, Seen, agree, camera_of, clearly_named, plain
+from safedist.tasks.reid.identities import MSMT17_NAME, Naming, Seen, agree, camera_of, clearly_named, plain
 from safedist.tasks.reid.roles import role_of
 
 _IDENTITY_COLUMNS = (
@@ -119,6 +118,4 @@ def _with_cameras(
 
 
 def _third_number(seen: Seen) -> str | None:
-    """The camera in a name of identity, shot, camera and time, such as `0002_000_05_0303morning_0015_0`."""
-    found = re.match(r"\d+_\d+_(\d{1,3})_\d{4}[a-z]", seen.path.name)
-    return plain(found[1]) if found else None
+    return plain(found["camera"]) if (found := MSMT17_NAME.match(seen.path.name)) else None

@@ -7,7 +7,6 @@ from safedist.tasks._dense.sources import Pairs
 from safedist.tasks._folders.class_tables import ClassRow, ClassTable, find_class_table
 from safedist.tasks._folders.inventory import Inventory
 from safedist.tasks._folders.notes import some, spread
-from safedist.tasks._warnings import warn
 from safedist.tasks.segmentation import cityscapes
 from safedist.tasks.segmentation.labels import (
     IGNORED,
@@ -35,7 +34,12 @@ class _Misfit(SafedistError):
 
 
 def find_classes(
-    inventory: Inventory, pairs: Pairs, num_classes: int | None, ignore_index: int | None, class_file: str | None
+    inventory: Inventory,
+    pairs: Pairs,
+    num_classes: int | None,
+    ignore_index: int | None,
+    class_file: str | None,
+    zero_is_background: bool,
 ) -> Classes:
     every = pairs.train + pairs.val
     if all(map(cityscapes.holds_ids, every)):
@@ -51,7 +55,7 @@ def find_classes(
         table = find_class_table(inventory, class_file, colours=True)
     if table:
         try:
-            classes = _from_table(table, found, num_classes, ignore_index)
+            classes = _from_table(table, found, num_classes, ignore_index, zero_is_background)
         except _Misfit as error:
             raise SafedistError(f"{error} Or set data.class_file=null to read the maps without it.") from None
         return classes._replace(kind=f"{classes.kind}, named by {inventory.name_of(table.path)}")
@@ -103,7 +107,9 @@ def _in_order(names: list[str], ignore_index: int | None) -> Classes:
     return Classes(names, LabelReader(classes), "class numbers")
 
 
-def _from_table(table: ClassTable, found: Survey, num_classes: int | None, ignore_index: int | None) -> Classes:
+def _from_table(
+    table: ClassTable, found: Survey, num_classes: int | None, ignore_index: int | None, zero_is_background: bool
+) -> Classes:
     rows = [row for row in table.rows if not row.is_ignored]
     if _is_in_colours(table, found):
         classes = _from_colours(table, found, ignore_index)
@@ -118,7 +124,7 @@ def _from_table(table: ClassTable, found: Survey, num_classes: int | None, ignor
     elif rows and all(row.value is not None for row in rows):
         classes = _from_values(table, found, ignore_index)
     else:
-        classes = _from_names(table, rows, found, ignore_index)
+        classes = _from_names(table, rows, found, ignore_index, zero_is_background)
     if num_classes not in (None, len(classes.names)):
         raise _Misfit(
             f"{table.path} names {len(classes.names)} classes, but data.num_classes is {num_classes}. Mend either."
@@ -188,23 +194,19 @@ def _from_values(table: ClassTable, found: Survey, ignore_index: int | None) -> 
     return Classes([names[value] for value in values], LabelReader(classes), "values")
 
 
-def _from_names(table: ClassTable, rows: list[ClassRow], found: Survey, ignore_index: int | None) -> Classes:
+def _from_names(
+    table: ClassTable, rows: list[ClassRow], found: Survey, ignore_index: int | None, zero_is_background: bool
+) -> Classes:
     names, highest = [row.name for row in rows], max(found.values.keys() - {ignore_index, 2**16 - 1}, default=0)
-    if len(names) == 1 and not rows[0].is_background:
-        names = ["background", *names]
-    if (
-        highest == len(names)
-        and not any(row.is_background for row in rows)
-        and 2 * found.values[0] > found.values.total()
-    ):
-        warn(
-            f"{table.path} names {len(names)} classes and the label maps go up to {highest}, "
-            "so 0 is taken as the background."
-        )
-        names = ["background", *names]
+    lacks_background = not any(row.is_background for row in rows)
+    if lacks_background and (zero_is_background or len(names) == 1):
+        names, lacks_background = ["background", *names], False
     if highest >= len(names):
+        may_count_from_one = lacks_background and highest == len(names)
         raise _Misfit(
             f"the label maps hold the value {highest}, but {table.path} names only the classes 0 to {len(names) - 1}. "
-            f"Set data.ignore_index={highest} if it marks unlabelled pixels, or put each class's value before its name."
+            + "Set data.zero_is_background=true if its names count from 1. " * may_count_from_one
+            + f"Set data.ignore_index={highest} if it marks unlabelled pixels, or put each class's value before "
+            "its name."
         )
     return _in_order(names, ignore_index)

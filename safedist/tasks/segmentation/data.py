@@ -79,6 +79,7 @@ class SegmentationData(Summarised):
         layout: Layout = "auto",
         unlabelled: Unlabelled | None = None,
         overlap: Overlap = "leave_out",
+        zero_is_background: bool = False,
     ) -> None:
         inventory, sides = Inventory(data_root(root)), replace(SIDES, patterns=(image_files, mask_files))
         rule, notes = split_rule(train_list, val_list, val_share, split_seed, overlap), inventory.notes
@@ -89,7 +90,9 @@ class SegmentationData(Summarised):
             inventory, sides, rule
         ):
             train, val = pairs.train, pairs.val
-            self.class_names, read, kind = find_classes(inventory, pairs, num_classes, ignore_index, class_file)
+            self.class_names, read, kind = find_classes(
+                inventory, pairs, num_classes, ignore_index, class_file, zero_is_background
+            )
             notes.layout += f"; the masks hold {kind}"
         else:
             inventory.keep(photographs(inventory, image_files))
