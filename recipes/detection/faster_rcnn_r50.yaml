@@ -2,4 +2,3 @@
 extends: detection/fcos_r50
 model: {detector: faster_rcnn}
 optimizer: {lr: 0.02}
-run: {compile: false}  # The number of proposals changes from step to step.

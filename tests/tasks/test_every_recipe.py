@@ -23,8 +23,8 @@ FEATURES = {
     "max_time": (["run.max_time=1h"], ["demo"]),
     "micro_batch_size": (["run.micro_batch_size=1", "run.batch_norm=local"], ["depth/small"]),
     "shard the model": (["run.shard=model"], [recipe for recipe in RECIPES if "fusion" not in recipe]),
-    # `succeed` fails on the warning of a loss that does not compile. Faster R-CNN's is not meant to.
-    "compile": (["run.compile=true"], [recipe for recipe in RECIPES if "faster_rcnn" not in recipe]),
+    # `succeed` fails on the warning of a loss that does not compile.
+    "compile": (["run.compile=true"], RECIPES),
     "own parts": (OWN_PARTS, [recipe for recipe in RECIPES if recipe.endswith("/small")]),
     "a plain ViT": (["model.backbone=test_vit"], [recipe for recipe in RECIPES if recipe.endswith("/small")]),
     # The first epoch has three steps, so the run is stopped before these end, and goes on past their end.

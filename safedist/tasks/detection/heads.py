@@ -170,6 +170,8 @@ class TwoStage(FasterRCNN):
         self.rpn.head.register_forward_hook(_widen_hook)
         self.roi_heads.box_predictor.register_forward_hook(_widen_hook)
 
+    # The number of proposals follows the data. So the backbone and the pyramid are compiled, and this is not.
+    @torch.compiler.disable
     def forward(self, images: ImageList, features: list[Tensor], targets: Boxes | None = None) -> Any:
         levels = {str(index): level for index, level in enumerate(features)}
         objects = None if targets is None else [one | {"labels": one["labels"] + 1} for one in unpadded(targets)]
