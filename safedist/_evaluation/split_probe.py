@@ -22,7 +22,7 @@ from safedist._runtime import world
 from safedist._runtime.failures import is_out_of_memory
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import stream_marks, streams_preserved
-from safedist._runtime.reach import containers_in, holds_state, outer_variables, reachable
+from safedist._runtime.reach import holds_state, outer_state, reachable
 from safedist._runtime.saved_state import SavedState, TensorCopies
 from safedist._step.program import Program
 from safedist._step.snapshot import LONGEST_CONTAINER, loaders_of
@@ -54,8 +54,7 @@ class SideEffects:
             return holds_state(value) and (not isinstance(value, nn.Module) or hasattr(value, "metric_state"))
 
         values = reachable([*roots, program.trainer, *program.tracked.values()], opens, but=loaders_of(program))
-        variables = outer_variables(values)
-        values += [*variables, *containers_in(variables)]
+        values += outer_state(values)
         self._state = SavedState([own for own in values if not isinstance(own, Tensor)], LONGEST_CONTAINER)
         tensors = (own for own in values if type(own) is Tensor and own.numel() <= _LARGEST_TENSOR)
         self._tensors = TensorCopies(tensors)

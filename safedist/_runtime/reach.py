@@ -132,17 +132,13 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for own in inner for name in _names_in(own))]
 
 
-def outer_variables(values: list[Any]) -> list[Variable]:
-    """Returns the variables that these functions and these objects' classes keep."""
+def outer_state(values: list[Any]) -> list[Any]:
+    """Returns the variables that these functions and these objects' classes keep, and the containers in them."""
     variables = [own for value in values if isinstance(value, FunctionType) for own in _variables_of(value)]
     for kind in {base for own in set(map(type, values)) for base in own.__mro__ if _own_methods(base)}:
         names = {name for method in _own_methods(kind) for name in _names_in(method.__code__)}
         variables += [Variable(kind, name) for name in names if not name.startswith("__")]
-    return variables
-
-
-def containers_in(variables: list[Variable]) -> list[Any]:
     held = {id(value): value for value in (variable.get() for variable in variables)}.values()
     opened = [vars(value) for value in held if isinstance(value, WeakSet | WeakKeyDictionary)]
     containers = [value for value in held if isinstance(value, CONTAINERS)]
-    return [*containers, *(attributes["data"] for attributes in opened)]
+    return [*variables, *containers, *(attributes["data"] for attributes in opened)]

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from safedist._compat import (
-    HOOK_TABLES,
     Inventory,
     OperatorMode,
     gradient_hooks,
@@ -26,7 +25,7 @@ from safedist._parallel.forward_pass import new_pass
 from safedist._parallel.strategy import put_gradients, take_gradients
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import set_state, state_of, streams_preserved
-from safedist._runtime.reach import containers_in, holds_state, outer_variables, reachable
+from safedist._runtime.reach import holds_state, outer_state, reachable
 from safedist._runtime.saved_state import SavedState, memory_of
 from safedist._step.iterators import iterators_rewound
 from safedist._step.program import OwnState, Program
@@ -80,12 +79,7 @@ class Traces:
         ids = set(map(id, tracked.values()))
         others = reachable(roots, lambda value: id(value) in ids or holds_state(value), but=loaders_of(program))
         stateful = [OwnState(program.trainer), *(own for name, own in tracked.items() if name not in program.modules)]
-        self.saved = SavedState([*self._batches, *others], LONGEST_CONTAINER, stateful)
-        variables = outer_variables(others)
-        self._variables = SavedState(variables)
-        self._outer_containers = SavedState(containers_in(variables), LONGEST_CONTAINER)
-        modules = [value for value in others if isinstance(value, nn.Module)]
-        self._hook_tables = {id(vars(module).get(name)) for module in modules for name in HOOK_TABLES}
+        self.saved = SavedState([*self._batches, *others, *outer_state(others)], LONGEST_CONTAINER, stateful)
         self.writes = _Writes(self._inputs)
         self.side_effects: SideEffects | None = None
 
@@ -93,10 +87,6 @@ class Traces:
         written, changed = self.writes.undo(), [*self.saved.restore(), *new_gradient_hooks]
         for hooks in new_gradient_hooks:
             hooks.clear()
-        changed += (rebound := self._variables.restore())
-        if rebound or new_gradient_hooks or not self._hook_tables.isdisjoint(map(id, changed)):
-            # A note of what was undone must go with it. At other times a global list may be the program's log.
-            changed += self._outer_containers.restore()
         stateful = self.saved.restore_stateful()
         buffers = {storage_number(buffer) for _, _, buffer in Inventory(*self._program.modules.values()).buffers}
         written = [tensor for tensor in written if storage_number(tensor) not in buffers]
