@@ -1,5 +1,6 @@
 """The samples that a check runs on, and whether every rank's loader gives the same ones."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -81,7 +82,7 @@ class Sampler:
     def _cut(self, feed: Feed, part: Part, first: int, sizes: list[int]) -> tuple[Any, Any, Any]:
         *starts, total = accumulate(sizes, initial=0)
         samples = sizes[world.rank()]
-        if reloaded := self._reload(feed, part, range(first, first + total)):
+        if reloaded := self._reload(feed, part, range(first, first + total), must_collate=not feed.has_default_collate):
             # A rank without samples takes another's as its placeholder.
             holder = world.rank() if samples else next(rank for rank, size in enumerate(sizes) if size)
             rows = range(starts[holder], starts[holder] + sizes[holder])
@@ -95,7 +96,7 @@ class Sampler:
             raise CannotTellError(f"the ranks' batches cannot be joined: {error}") from None
         return own._replace, whole._replace, [own.batch, whole.batch]
 
-    def _reload(self, feed: Feed, part: Part, rows: range) -> Reloaded | None:
+    def _reload(self, feed: Feed, part: Part, rows: range, must_collate: bool = False) -> Reloaded | None:
         """Returns the same samples on every rank, or None."""
         reloaded = None
         facts: Any = None
@@ -105,10 +106,16 @@ class Sampler:
             if reloaded:
                 facts = reloaded.has_drawn, reloaded.repeats_draws, [digest_of([own]) for own in reloaded.samples]
         except Exception as error:
-            facts = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            facts = "".join(traceback.format_exception_only(error)).splitlines()[-1]
         everyones: list[Any] = gather_objects("the reloaded samples", facts)
         if problem := next((own for own in everyones if isinstance(own, str)), None):
             self.doubts.append(f"whether {feed.name} depends on the rank: a copy of its dataset failed ({problem})")
+        if problem and must_collate:
+            message = (
+                f"{feed.name}: its collate_fn may mix the samples of a batch, and cannot be checked, since a copy of "
+                f"the dataset failed ({problem}). With whole_batch=True it gets whole batches."
+            )
+            self.findings.append(Dependence("loader", feed.name, None, message))
         if problem or None in everyones:
             return None
         have_drawn, repeat_draws, digests = zip(*everyones, strict=True)

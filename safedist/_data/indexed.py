@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDa
 
 from safedist._data.own_draws import OwnDraws
 from safedist._data.parts import Origin, Part, Place, failed_part, with_last_marked
-from safedist._data.reloading import Reloaded, copy_of, digest_of
+from safedist._data.reloading import Reloaded, digest_of, on_a_copy
 from safedist._data.whole import Division, Finished, Samples, collated, joined_parts, rows_of
 from safedist._data.workers import StandIn, loader_like
 from safedist._runtime.communication import gather_objects
@@ -161,11 +161,13 @@ class IndexedParts:
 
     def reload(self, origin: Any, rows: range) -> Reloaded | None:
         order = _order_for(origin, rows)
-        dataset, collate = copy_of((self._loader.dataset, self._loader.collate_fn))
+        return on_a_copy((self._loader.dataset, self._loader.collate_fn), lambda copy: self._reload(*copy, order))
+
+    def _reload(self, dataset: Any, collate: Any, order: _Order) -> Reloaded | None:
         loader, shared = _part_loader(dataset, collate), SavedState(generators_among(reachable([dataset])))
         try:
             samples = _loaded(loader, order)
-            if not isinstance(samples, list) or len(samples) != len(rows):
+            if not isinstance(samples, list) or len(samples) != len(order.indices):
                 return None
             # A generator of its own shows as a sample that is not the same twice. One may be out of sight.
             is_few = not (shared.has_drawn() or loader._fetches_batches_only)
@@ -186,7 +188,8 @@ class IndexedParts:
         if own is None:
             rows = range(part.total) if form == "finished" else self._place.span(part.total)
             with streams_preserved():
-                items = _loaded(_part_loader(copy_of(self._loader.dataset), None), _order_for(origin.value, rows))
+                order = _order_for(origin.value, rows)
+                items = on_a_copy(self._loader.dataset, lambda copy: _loaded(_part_loader(copy, None), order))
                 if form == "finished":
                     return self._loader.collate_fn(items)
                 own = Samples(items)

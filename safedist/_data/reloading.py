@@ -13,6 +13,8 @@ from safedist._runtime.communication import bytes_of
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.reach import LONGEST_TO_OPEN, reachable
 
+_LARGEST_ARRAY_TO_COPY = 2**28
+
 
 class Reloaded(NamedTuple):
     """Some consecutive samples of a global batch."""
@@ -26,13 +28,21 @@ class Reloaded(NamedTuple):
     """Whether ranks whose generators are alike would then make the same draws, each for its own samples."""
 
 
-def copy_of(dataset: Any) -> Any:
+def on_a_copy(dataset: Any, use: Callable[[Any], Any]) -> Any:
+    """A dataset that writes to its arrays, as a cache does, fails on a copy that shares them."""
+    try:
+        return use(copy_of(dataset))
+    except Exception:
+        return use(copy_of(dataset, _LARGEST_ARRAY_TO_COPY))
+
+
+def copy_of(dataset: Any, largest_array: int = -1) -> Any:
     """Returns a copy that shares only the data. A dataset that holds a file or a lock has to serve itself."""
     shared: dict[int, Any] = {}
     for value in reachable([dataset]):
         if isinstance(value, Tensor | Synchronized):
             shared[id(value)] = value
-        elif isinstance(value, np.ndarray):
+        elif isinstance(value, np.ndarray) and value.nbytes > largest_array:
             shared[id(value)] = value.view()
             shared[id(value)].flags.writeable = False
         elif type(value) in (list, dict) and len(value) > LONGEST_TO_OPEN:
