@@ -1,10 +1,8 @@
 """Noticing resources that grow with every evaluation, long before they run out."""
 
-import ctypes
 import gc
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -16,6 +14,7 @@ from safedist._compat import all_groups
 from safedist._runtime import notices
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.memory import bytes_in_use
+from safedist._runtime.tuning import trim_heap
 from safedist._wording import name_ranks
 
 _BLOCKS, _BLOCK_LENGTH = 4, 3
@@ -46,18 +45,18 @@ _RESOURCES = (
 class LeakWatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._plan: deque[tuple[float, ...]] = deque(maxlen=_BLOCKS * _BLOCK_LENGTH)
+        self._levels: deque[tuple[float, ...]] = deque(maxlen=_BLOCKS * _BLOCK_LENGTH)
         self._warned: set[str] = set()
 
     def observe(self) -> None:
         """Every rank calls this after each evaluation."""
-        self._plan.append(self._measure())
-        if len(self._plan) < _BLOCKS * _BLOCK_LENGTH:
+        self._levels.append(self._measure())
+        if len(self._levels) < _BLOCKS * _BLOCK_LENGTH:
             return
         if self._growth():
             # Garbage that waits for the collector is not a leak.
             gc.collect()
-            self._plan[-1] = self._measure()
+            self._levels[-1] = self._measure()
         everyones = gather_objects("the use of resources", self._growth())
         leaks = []
         for resource in _RESOURCES:
@@ -66,7 +65,7 @@ class LeakWatch:
                 rate, level = max(growing.values())
                 what = (
                     f"{resource.name} on {name_ranks(growing)}: {round(rate, 1):g}{resource.unit} more for each of the "
-                    f"last {len(self._plan)} evaluations, now {level:.0f}{resource.unit}."
+                    f"last {len(self._levels)} evaluations, now {level:.0f}{resource.unit}."
                 )
                 leaks.append((what, resource.cure))
         if leaks:
@@ -78,13 +77,13 @@ class LeakWatch:
         """The rate and the level of each resource that grows, and has had no warning."""
         return {
             resource.name: (rate, levels[-1])
-            for resource, levels in zip(_RESOURCES, zip(*self._plan, strict=True), strict=True)
+            for resource, levels in zip(_RESOURCES, zip(*self._levels, strict=True), strict=True)
             if resource.name not in self._warned and (rate := steady_rate(levels, resource.least_rate))
         }
 
     def _measure(self) -> tuple[float, ...]:
         # Freed memory that the allocator holds on to would look like growth.
-        _malloc_trim()(0)
+        trim_heap()
         process = psutil.Process()
         groups = len(all_groups())
         gpu = 0 if self._device.type == "cpu" else bytes_in_use(self._device)
@@ -102,8 +101,3 @@ def steady_rate(levels: Sequence[float], least_rate: float) -> float:
     floors = [min(levels[start : start + _BLOCK_LENGTH]) for start in range(0, len(levels), _BLOCK_LENGTH)]
     rates = [(later - earlier) / _BLOCK_LENGTH for earlier, later in pairwise(floors)]
     return median(rates) if min(rates) >= max(least_rate, max(rates) / 2) else 0.0
-
-
-@cache
-def _malloc_trim() -> Callable[[int], object]:
-    return getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: None)

@@ -10,7 +10,7 @@ from torch import Tensor
 from safedist._compat import traced_all_gather, traced_all_reduce
 from safedist._parallel.forward_pass import Route, current_pass
 from safedist._runtime import world
-from safedist._runtime.communication import gather_stacked, proceed_together, sum_in_place
+from safedist._runtime.communication import gather_stacked, is_summed_by_gathering, proceed_together, sum_in_place
 
 # The watchdog can only see a collective on NCCL's own stream, which costs the host twice as much.
 _WATCHED_EVERY = 16
@@ -31,7 +31,8 @@ def gather(own: Tensor, route: Route | None) -> Tensor:
 def add_up(own: Tensor, route: Route | None) -> Tensor:
     """The sum over the ranks. It may take the place of `own`, which must be contiguous."""
     if route is not None and torch.compiler.is_compiling():
-        return traced_all_reduce(own, route.group)
+        is_small = is_summed_by_gathering(own, len(route.sizes))
+        return gather(own, route).sum(0) if is_small else traced_all_reduce(own, route.group)
     if route is None or not own.is_cuda:
         return sum_in_place(own, "graph")
     proceed_together()

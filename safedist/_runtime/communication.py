@@ -23,6 +23,7 @@ from safedist.errors import SafedistError
 Value = TypeVar("Value")
 _HEADER_NUMBERS = 4
 _MOST_LINES = 6
+_MOST_NUMBERS_TO_GATHER = 2**15
 # With a blocking wait, torch starts no thread that watches NCCL's collectives.
 _NCCL_IS_WATCHED = all(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") == "0" for prefix in ("TORCH_", ""))
 # torch has renamed these since 2.11, and warns of the old names.
@@ -173,8 +174,15 @@ def finish(collective: Collective) -> None:
         now.latest = now.awaited = None
 
 
+def is_summed_by_gathering(tensor: torch.Tensor, ranks: int) -> bool:
+    """gloo's all-reduce takes twice the round trips of its gather, and those are all that a small sum costs."""
+    return tensor.is_cpu and ranks * tensor.numel() <= _MOST_NUMBERS_TO_GATHER
+
+
 def sum_in_place(tensor: torch.Tensor, purpose: Purpose) -> torch.Tensor:
-    if world.size() > 1:
+    if world.size() > 1 and is_summed_by_gathering(tensor, world.size()):
+        tensor.copy_(gather_stacked(tensor, purpose).sum(0))
+    elif world.size() > 1:
         finish(start_sum(tensor, purpose))
     return tensor
 

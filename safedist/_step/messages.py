@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from safedist._runtime import world
-from safedist._runtime.communication import Collective, finish, start_sum
+from safedist._runtime.communication import Collective, finish, start_sum, sum_in_place
 
 
 class Post:
@@ -25,8 +25,7 @@ class Post:
 
     def deliver(self) -> None:
         if waiting := self._waiting:
-            self._waiting, bundle = [], torch.cat(waiting)
-            finish(start_sum(bundle, "hosts"))
+            self._waiting, bundle = [], sum_in_place(torch.cat(waiting), "hosts")
             for numbers, sums in zip(waiting, bundle.split(list(map(len, waiting))), strict=True):
                 numbers.copy_(sums)
 
