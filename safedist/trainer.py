@@ -26,6 +26,7 @@ from safedist._run.setup import start_run
 from safedist._run.state import RunState
 from safedist._run.stepper import Stepper
 from safedist._runtime import world
+from safedist._runtime.saved_state import attributes_set
 from safedist._runtime.signals import Requests
 from safedist._step.update import Updater
 from safedist._wording import listing, suggestion
@@ -303,11 +304,8 @@ class SafeTrainer:
         self, describe: Callable[[Any, Any], list[Any]]
     ) -> tuple[dict[str, float], dict[str, list[Any]]]:
         """Returns the scores, and by the prefix of each set, what `describe` makes of its samples in the same pass."""
-        self.__evaluator.describe, self.__evaluator.descriptions = describe, {}
-        try:
+        with attributes_set(self.__evaluator, describe=describe, descriptions={}):
             return self.evaluate(), self.__evaluator.descriptions
-        finally:
-            self.__evaluator.describe = None
 
     def _running(self) -> AbstractContextManager[None]:
         return self.__state.running()

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from safedist._cli.recipe.building import Builder
 from tests.cli.harness import Result
 from tests.ranks import own_rank
 
@@ -67,3 +68,7 @@ def succeed(ranks, *arguments):
     done = command(ranks, *arguments)
     assert done.status == 0 and "Warning" not in done.stderr, done
     return done.stdout
+
+
+def build_trainer(recipe):
+    return Builder(recipe).trainer()

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from safedist._runtime.drafts import writing_to
 from safedist.errors import SafedistError
 
 _SECONDS_TO_WAIT_FOR_LOCK, _SECONDS_BETWEEN_SIGNS, _SECONDS_UNTIL_DEAD, _PAUSE = 2.0, 1.0, 8.0, 0.1
@@ -29,11 +30,9 @@ _descriptors: set[int] = set()
 def locked(run: Path) -> Iterator[None]:
     """Makes the run folder and holds it."""
     path = run / ".lock"
-    try:
+    with writing_to(run, "output_dir"):
         run.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise SafedistError(f"cannot write to {run}: {error.strerror}. Set output_dir to another folder.") from None
     _descriptors.add(descriptor)
     try:
         # After a restart, the rank that held it may need a moment to go.

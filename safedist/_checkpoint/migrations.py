@@ -45,7 +45,7 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     }
     kept = {name: old[name] for name in ("identity", "progress", "own", "ranks")}
     renamed = {"first_identity": old["identity"], "model": old["model_extras"], "histories": old["plans"]}
-    return kept | renamed | {"optimizers": optimizers}
+    return kept | renamed | {"optimizers": optimizers, "data": {"keeps_state": None, "opening": None, "generators": []}}
 
 
 def _advances(scheduler: dict[str, Any], step: int) -> int:

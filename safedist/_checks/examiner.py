@@ -20,6 +20,7 @@ from safedist._evaluation.model_state import first_ranks_buffers
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import is_equal_everywhere, tag_of
+from safedist._runtime.saved_state import attributes_set
 from safedist._step.program import Program
 from safedist._step.whole_plan import Rules
 from safedist._step.window import Window
@@ -81,12 +82,8 @@ class Examiner:
                 shared, whole, ranks = self._sampler.as_split(self._steps.feed, parts, focus, most, is_small=is_small)
             except CannotTellError as reason:
                 return Report.of_failure(reason), []
-            size, outer = window.micro_batch_size, window.micro_batch_size.samples
-            size.samples = outer and most
-            try:
+            with attributes_set(window.micro_batch_size, samples=window.micro_batch_size.samples and most):
                 report = Comparison(window, subject, shared, whole, len(ranks)).report(trial)
-            finally:
-                size.samples = outer
             if report.is_sound and trial.tries_lopsided and not most:
                 return self._lopsided(window, subject, parts, trial, report), ranks
             if not (report.failure and report.failure.is_out_of_memory) or (is_small and most == 1):

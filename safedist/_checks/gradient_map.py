@@ -10,7 +10,7 @@ from safedist._checks.dry_run import Observation, Reach
 from safedist._checks.modules import fold, owner_of, uniform_subtrees
 from safedist._runtime.notices import warn
 from safedist._step.program import Program
-from safedist._wording import listing, printable
+from safedist._wording import listing, printable, table
 from safedist.errors import SafedistError
 
 _CELLS = {Reach.NONE: "none", Reach.ZERO: "zero", Reach.REACHED: "reached", Reach.NON_FINITE: "non-finite"}
@@ -171,13 +171,11 @@ class GradientMap:
         return {"terms": self.terms, "rows": self.rows, "findings": findings, "notes": self.notes}
 
     def __str__(self) -> str:
-        table = [["module", "parameters", *self.terms]]
+        rows = [["module", "parameters", *self.terms]]
         for row in self.rows:
             cells = ["None" if cell == "none" else cell for cell in row["cells"]]
-            table.append([row["module"], f"{row['parameters']:,}", *cells])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        lines += ["", *(f"Note: {note}" for note in self.notes)]
+            rows.append([row["module"], f"{row['parameters']:,}", *cells])
+        lines = [*table(rows), "", *(f"Note: {note}" for note in self.notes)]
         lines += [f"Finding: {finding.message}" for finding in self.findings] or ["No findings."]
         return printable("\n".join(lines))
 

@@ -16,6 +16,7 @@ from safedist._data.parts import Part
 from safedist._parallel.forward_pass import is_replaying
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
+from safedist._runtime.fingerprints import is_near
 from safedist._step.rehearsal import rehearsal
 from safedist._step.whole_batch import Call, Sharing, tensors_of
 from safedist._step.whole_plan import Rule, Rules
@@ -201,7 +202,4 @@ def _join_of(whole: Tensor, first: Tensor, rest: Tensor) -> int | None:
 
 
 def _are_close(one: Tensor, other: Tensor) -> bool:
-    if one.shape != other.shape or not (one.is_floating_point() or one.is_complex()) or not one.numel():
-        return torch.equal(one, other)
-    tolerance = _TOLERANCES.get(one.real.dtype, _HALF_TOLERANCE) * float(one.abs().nan_to_num(0, 0, 0).max())
-    return torch.allclose(one, other, rtol=0, atol=tolerance, equal_nan=True)
+    return is_near(other, one, _TOLERANCES.get(one.real.dtype, _HALF_TOLERANCE)) and one.isnan().equal(other.isnan())

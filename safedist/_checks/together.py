@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from safedist._data.whole import CollateError
 from safedist._runtime.communication import AbandonedError, gather_objects, giving_up_together
 from safedist._runtime.failures import PeerLostError, is_out_of_memory
+from safedist._wording import brief
 from safedist.errors import SafedistError
 
 
@@ -37,7 +38,7 @@ def failing_together(*, is_guarded: bool = False) -> Iterator[None]:
     except Exception as error:
         is_own = not isinstance(error, AbandonedError | PeerLostError)
         is_refusal = isinstance(error, SafedistError) and not isinstance(error, CollateError)
-        reason = f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        reason = f"it raised {brief(error)}"
         everyones = gather_objects("a failure", (reason, is_refusal, is_out_of_memory(error)) if is_own else None)
         failures = list(filter(None, everyones)) or [("the ranks took different collectives", True, False)]
         reasons, refusals, lacks = zip(*failures, strict=True)

@@ -29,7 +29,7 @@ from safedist._step.window import Window
 from safedist._wording import counted, printable
 from safedist.errors import SafedistError
 
-Program = Callable[[Callable[[Any], None]], object]
+Fit = Callable[[Callable[[Any], None]], object]
 """Runs a fit, and hands the function its trainer first."""
 
 
@@ -85,7 +85,7 @@ class Done(BaseException):
     """Ends the fit."""
 
 
-def record(program: Program, folder: Path, steps: int) -> None:
+def record(program: Fit, folder: Path, steps: int) -> None:
     stages: list[bool] = []
 
     def save(state: Run, stage: Stage) -> None:
@@ -99,7 +99,7 @@ def record(program: Program, folder: Path, steps: int) -> None:
         raise SafedistError("no step of one process gave a finite gradient, so there is nothing to compare. Run check.")
 
 
-def compare(program: Program, folder: Path, steps: int) -> Verdict:
+def compare(program: Fit, folder: Path, steps: int) -> Verdict:
     lines: list[str] = []
     verdicts: list[bool] = []
 
@@ -137,7 +137,7 @@ def _shared(state: Run) -> dict[str, Any]:
     }
 
 
-def _watch_fit(program: Program, steps: int, on_stage: Callable[[Run, Stage], None]) -> None:
+def _watch_fit(program: Fit, steps: int, on_stage: Callable[[Run, Stage], None]) -> None:
     with suppress(Done), uncompiled():
         program(lambda trainer: trainer._watch(partial(_Recorder, trainer, steps, on_stage)))
 

@@ -9,7 +9,7 @@ from safedist._reporting.analysis import KINDS, write_files
 from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import on_rank
-from safedist._runtime.drafts import make_out_folder
+from safedist._runtime.drafts import make_out_folder, writing_to
 from safedist.errors import SafedistError
 
 
@@ -51,7 +51,5 @@ def _write(trainer: Any, scores: dict[str, float], sets: dict[str, list[Any]], o
             rows.append({**({"set": prefix.removesuffix("/")} if prefix else {}), "sample": number, **row})
         for kind in KINDS:
             found[kind] |= {f"{prefix}{title}": value for title, value in own.get(kind, {}).items()}
-    try:
+    with writing_to(out, "--out"):
         write_files(out, Path(trainer.config.output_dir).resolve().name, scores, rows, found)
-    except OSError as error:
-        raise SafedistError(f"cannot write to {out}: {error.strerror}. Give another --out.") from None

@@ -167,7 +167,7 @@ def _inspecting(target: str, arguments: list[str], processes: int) -> Iterator[t
     def run(function: str, ranks: int, *more: Any) -> None:
         if recipe:
             own = recipe.with_run(output_dir=escaped(name), device=device, trackers=[], profile=None)
-            launcher.launch(_job(function, own, *more), ranks)
+            launcher.launch(_job("inspect", own, function, *more), ranks)
         else:
             # A script may join the ranks itself, so also one process gets torchrun's variables.
             job = worker.Job("safedist._cli.launch.inspection", "on_script", (function, command, *more))
@@ -210,12 +210,12 @@ def compare(
     out: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also draw their curves together.")] = None,
 ) -> None:
     """Show the settings in which runs differ, and their best and last scores."""
-    from safedist._reporting.comparison import Comparison
+    from safedist._reporting.comparison import RunTable
 
     # In `compare --out runs/*`, the first run would be taken for the file.
     if out and (out.suffix not in (".html", ".htm") or os.path.isdir(out)):
         raise SafedistError(f"--out is {out}. Give the name of a file that ends in .html.")
-    comparison = Comparison(runs)
+    comparison = RunTable(runs)
     print(comparison)
     if out:
         comparison.write(out)

@@ -175,12 +175,11 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         return {"keeps_state": self._source.keeps_state, **self._state.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        if state is None:
-            # Format 1 did not note it.
-            self._source.keeps_state |= not self._state.generators and bool(generators_among(reachable([self.loader])))
-            return
-        self._source.keeps_state |= state["keeps_state"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (keeps_state := state["keeps_state"]) is None:
+            # Where it is not known, a generator in the sampler or the stream is taken for state.
+            keeps_state = not self._state.generators and bool(generators_among(reachable([self.loader])))
+        self._source.keeps_state |= keeps_state
         self._state.load_state_dict(state)
 
     def end_workers(self) -> None:

@@ -14,7 +14,7 @@ from safedist._data.own_draws import OwnDraws
 from safedist._data.parts import Origin, Part, Place, failed_part, with_last_marked
 from safedist._data.reloading import Reloaded, digest_of, on_a_copy
 from safedist._data.whole import Division, Finished, Samples, collated, joined_parts, rows_of
-from safedist._data.workers import StandIn, loader_like
+from safedist._data.workers import DatasetProxy, loader_like
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.randomness import capture_streams, derive_seed, restore_streams, seed_streams, streams_preserved
 from safedist._runtime.reach import generators_among, reachable
@@ -63,7 +63,7 @@ class _Origin(Origin):
         return self.value[0]
 
 
-class _PartLoader(StandIn):
+class _PartLoader(DatasetProxy):
     def __len__(self) -> int:
         return len(self._dataset)
 
@@ -161,7 +161,9 @@ class IndexedParts:
 
     def reload(self, origin: Any, rows: range) -> Reloaded | None:
         order = _order_for(origin, rows)
-        return on_a_copy((self._loader.dataset, self._loader.collate_fn), lambda copy: self._reload(*copy, order))
+        return on_a_copy(
+            (self._loader.dataset, self._loader.collate_fn), lambda copy: self._reload(copy[0], copy[1], order)
+        )
 
     def _reload(self, dataset: Any, collate: Any, order: _Order) -> Reloaded | None:
         loader, shared = _part_loader(dataset, collate), SavedState(generators_among(reachable([dataset])))

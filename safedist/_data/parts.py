@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from safedist._data.walking import count_samples
+from safedist._runtime.failures import add_note_once
 from safedist.errors import SafedistError
 
 Item = TypeVar("Item")
@@ -60,20 +61,15 @@ class Origin:
 
 def note_size(error: Exception, part: Part) -> None:
     """One process never meets a part this small, so its size is the likely cause of an error."""
-    if (
-        part.samples == part.total
-        or isinstance(error, SafedistError)
-        or "part of" in str(getattr(error, "__notes__", ""))
-    ):
+    if part.samples == part.total or isinstance(error, SafedistError):
         return
     if part.batch is None or count_samples(part.batch) == 0:
-        error.add_note(
-            "This rank's part of the batch was empty: the loader's collate_fn has dropped all of its samples."
-        )
+        fault = "was empty: the loader's collate_fn has dropped all of its samples."
+        add_note_once(error, "size", f"This rank's part of the batch {fault}")
     elif part.samples <= 1:
-        error.add_note(
-            f"This rank's part of the batch had one sample, of the batch's {part.total}. "
-            "A bare .squeeze() then removes the samples' dimension too: write .squeeze(-1)."
+        hint = "A bare .squeeze() then removes the samples' dimension too: write .squeeze(-1)."
+        add_note_once(
+            error, "size", f"This rank's part of the batch had one sample, of the batch's {part.total}. {hint}"
         )
 
 
@@ -92,8 +88,3 @@ def with_last_marked(items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
         held.append(item)
     if held:
         yield held.pop(), True
-
-
-def sequence_like(sequence: Any, items: list[Any]) -> Any:
-    """Returns a list, tuple or named tuple of the same class."""
-    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)

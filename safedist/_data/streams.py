@@ -14,7 +14,7 @@ from safedist._data.parts import Origin, Part, Place, failed_part, with_last_mar
 from safedist._data.reloading import Reloaded, copy_of
 from safedist._data.walking import count_samples
 from safedist._data.whole import Division, Finished, Samples, collated, joined_parts, rows_of
-from safedist._data.workers import StandIn, loader_like
+from safedist._data.workers import DatasetProxy, loader_like
 from safedist._runtime.communication import broadcast_object, gather_number
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import derive_seed, seed_streams
@@ -58,7 +58,7 @@ class _Unindexed:
                 yield part._replace(is_last=is_last)
 
 
-class _Batcher(StandIn, IterableDataset[Part]):
+class _Batcher(DatasetProxy, IterableDataset[Part]):
     def __iter__(self) -> Iterator[Part]:
         worker = get_worker_info()
         stream = _seeded(self._dataset, derive_seed(self._seed, worker.id if worker else 0))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from safedist._runtime.lifetime import shield_loader_worker
 
 
-class StandIn:
+class DatasetProxy:
     """Passes attributes through, because `get_worker_info().dataset` is expected to be the user's."""
 
     def __init__(self, dataset: Any, **own: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safedist._data.parts import Part, sequence_like
+from safedist._data.parts import Part
 from safedist._data.walking import count_samples, is_collection, members_of
 from safedist._runtime.communication import can_travel, gather_objects
 from safedist.errors import SafedistError
@@ -66,7 +66,7 @@ def on_cpu(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: on_cpu(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return sequence_like(value, list(map(on_cpu, value)))
+        return _sequence_like(value, list(map(on_cpu, value)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.replace(value, **on_cpu(_fields(value)))
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -104,7 +104,7 @@ def join(values: Sequence[Any], name: str = "the result") -> Any:
         if len(set(map(len, values))) > 1:
             raise refuse("its tuples differ in length", "Tuples are joined item by item, so return a list of samples")
         columns = enumerate(zip(*values, strict=True))
-        return sequence_like(first, [join(column, f"{name}[{index}]") for index, column in columns])
+        return _sequence_like(first, [join(column, f"{name}[{index}]") for index, column in columns])
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
         return dataclasses.replace(first, **join(list(map(_fields, values)), name))
     if first is None:
@@ -118,3 +118,8 @@ def join(values: Sequence[Any], name: str = "the result") -> Any:
 
 def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+
+
+def _sequence_like(sequence: Any, items: list[Any]) -> Any:
+    """Returns a list, tuple or named tuple of the same class."""
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)

@@ -12,7 +12,7 @@ from safedist._data.feed import Feed
 from safedist._evaluation.collecting import Collecting, join
 from safedist._evaluation.loaders import with_every_sample
 from safedist._evaluation.model_state import eval_mode, first_ranks_buffers, without_tf32
-from safedist._evaluation.sharing import Sharing
+from safedist._evaluation.sets import EvaluationSet
 from safedist._parallel.forward_pass import new_pass
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import barrier
@@ -46,10 +46,10 @@ class Evaluator:
         """It gives an item for each sample, from a batch and what `eval_step` has returned for it."""
         self.descriptions: dict[str, list[Any]] = {}
         """Those items in the data's order, by the prefix of their set's scores."""
-        self._kept: dict[str, tuple[Any, Sharing]] = {}
+        self._kept: dict[str, tuple[Any, EvaluationSet]] = {}
         self._said: set[str] = set()
 
-    def open(self, loader: Any, name: str, *, keep: bool) -> dict[str, Sharing]:
+    def open(self, loader: Any, name: str, *, keep: bool) -> dict[str, EvaluationSet]:
         """Returns each set by the prefix of its scores. One that is kept lasts as long as its loader stays."""
         if isinstance(loader, Mapping) and not (loader and all(isinstance(key, str) for key in loader)):
             raise SafedistError(f"{name} must map names to loaders, as in {{'day': ..., 'night': ...}}.")
@@ -62,21 +62,21 @@ class Evaluator:
         if keep:
             self._kept = opened
             self.feeds.clear()
-            self.feeds.update({label: sharing.feed for label, (_, sharing) in opened.items()})
+            self.feeds.update({label: one_set.feed for label, (_, one_set) in opened.items()})
         return sets
 
     def evaluate(
-        self, sets: dict[str, Sharing], eval_step: Callable[[Any], Any], is_interrupted: Callable[[], bool]
+        self, sets: dict[str, EvaluationSet], eval_step: Callable[[Any], Any], is_interrupted: Callable[[], bool]
     ) -> dict[str, float]:
         from safedist._evaluation.scoring import Scoring
 
         barrier("evaluate")
         scores: dict[str, float] = {}
         for prefix in ["", "ema/"] if self._average else [""]:
-            for name, sharing in sets.items():
+            for name, one_set in sets.items():
                 scoring = Scoring(self.metrics, eval_step, None if prefix else self.describe)
                 with self._evaluating(self._average.in_the_model() if prefix else nullcontext()), scoring.counting():
-                    own, descriptions = sharing.run(scoring, self._micro_batch_size.samples, is_interrupted)
+                    own, descriptions = one_set.run(scoring, self._micro_batch_size.samples, is_interrupted)
                 scores |= {f"{prefix}{name}{key}": score for key, score in own.items()}
                 self.descriptions |= {} if descriptions is None else {name: descriptions}
                 for idle in (idle for idle in scoring.idle if idle not in self._said):
@@ -88,14 +88,16 @@ class Evaluator:
         barrier("collect")
         if isinstance(loader, Mapping):
             raise SafedistError("collect takes one loader. Call it for each.")
-        sharing = self._open_one(loader, "collect's loader", in_order=True)
+        one_set = self._open_one(loader, "collect's loader", in_order=True)
         with self._evaluating(nullcontext()):
-            return join(sharing.run(Collecting(function), self._micro_batch_size.samples, lambda: False))
+            return join(one_set.run(Collecting(function), self._micro_batch_size.samples, lambda: False))
 
-    def _open_one(self, loader: Any, name: str, *, in_order: bool) -> Sharing:
+    def _open_one(self, loader: Any, name: str, *, in_order: bool) -> EvaluationSet:
         program, whole = self._program, with_every_sample(loader, name, in_order=in_order)
         with phase(f"opening {name}"):
-            return Sharing(program, Feed(name, whole, program.config.seed, program.device, training=False), self._said)
+            return EvaluationSet(
+                program, Feed(name, whole, program.config.seed, program.device, training=False), self._said
+            )
 
     @contextmanager
     def _evaluating(self, weights: AbstractContextManager[None]) -> Iterator[None]:

@@ -10,11 +10,11 @@ from torchmetrics import NormalizedRootMeanSquaredError, PearsonCorrCoef
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from safedist._evaluation.internals import put_states, take_over
-from safedist._evaluation.recording import RULELESS, Recording, Share, adds_nothing, digest
+from safedist._evaluation.recording import RULELESS, Contribution, Recording, adds_nothing, digest
 from safedist.errors import SafedistError
 
 
-def merge(own: Recording, shares: Sequence[Share]) -> None:
+def merge(own: Recording, shares: Sequence[Contribution]) -> None:
     """Gives this rank's metric the states of the ranks that updated it, which come in rank order."""
     is_updated = own.was_updated()
     if len(shares) == 1 and is_updated:
@@ -31,7 +31,7 @@ def merge(own: Recording, shares: Sequence[Share]) -> None:
     put_states(own.metric, merged, updates=max(sum(share.updates for share in shares), 1))
 
 
-def _refuse_unmergeable(own: Recording, shares: Sequence[Share], is_updated: bool) -> None:
+def _refuse_unmergeable(own: Recording, shares: Sequence[Contribution], is_updated: bool) -> None:
     kind = type(own.metric).__name__
     if fault := next((share.fault for share in shares if share.fault), None):
         raise SafedistError(f"{kind} {fault}")

@@ -19,7 +19,7 @@ RULELESS = (None, dim_zero_mean, torch.mean, dim_zero_cat)
 
 
 @dataclass
-class Share:
+class Contribution:
     """What one rank added to one metric."""
 
     updates: int
@@ -115,7 +115,7 @@ class Recording:
             digest(getattr(self.metric, name)) != digest(start) for name, start in self.start.items()
         )
 
-    def share(self) -> Share | None:
+    def share(self) -> Contribution | None:
         if not self.was_updated():
             return None
         unmergeable: dict[str, int | None] = {}
@@ -124,7 +124,7 @@ class Recording:
                 kept_changing = self._after_first_batch and latest != self._after_first_batch.get(name)
                 unmergeable[name] = None if kept_changing or name in self._likely_counts else latest
         added = {name: self._added_to(name) for name in self.start}
-        return Share(self.metric.update_count, added, unmergeable, digest(self.start), self._fault())
+        return Contribution(self.metric.update_count, added, unmergeable, digest(self.start), self._fault())
 
     def _fault(self) -> str | None:
         if len(take_over(self.metric)) != self._inside:

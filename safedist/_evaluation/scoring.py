@@ -19,7 +19,7 @@ from safedist._evaluation.directions import members
 from safedist._evaluation.internals import reset, take_over
 from safedist._evaluation.merging import merge
 from safedist._evaluation.misuse import known_dependence, refuse_if_order_counts, watching_for_logits
-from safedist._evaluation.recording import Recording, Share
+from safedist._evaluation.recording import Contribution, Recording
 from safedist._parallel.forward_pass import current_pass
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
@@ -122,7 +122,7 @@ class Scoring:
             results |= others
         return _joined({name: results[name] for name in self._order if name in results})
 
-    def _gather(self) -> Sequence[list[Share | None]]:
+    def _gather(self) -> Sequence[list[Contribution | None]]:
         layout = ", ".join(f"{name} ({type(member).__name__})" for name, member in self._members.items())
         own = (layout, [recording.share() for recording in self._recordings], self._had_logits)
         layouts, shares, logits = zip(*gather_objects("the metrics' states", own), strict=True)
@@ -136,13 +136,13 @@ class Scoring:
                 )
         return shares
 
-    def _merge(self, place: int, shares: Sequence[Sequence[Share | None]]) -> None:
+    def _merge(self, place: int, shares: Sequence[Sequence[Contribution | None]]) -> None:
         updates = [share for own in shares if (share := own[place])]
         if updates and world.size() > 1 and place not in self._merged:
             merge(self._recordings[place], updates)
             self._merged.add(place)
 
-    def _compute(self, name: str, shares: Sequence[Sequence[Share | None]]) -> dict[str, float] | str:
+    def _compute(self, name: str, shares: Sequence[Sequence[Contribution | None]]) -> dict[str, float] | str:
         member = self._members[name]
         try:
             for place in self._places[name]:

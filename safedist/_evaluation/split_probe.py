@@ -26,6 +26,7 @@ from safedist._runtime.reach import holds_state, outer_state, reachable
 from safedist._runtime.saved_state import SavedState, TensorCopies
 from safedist._step.program import Program
 from safedist._step.snapshot import LONGEST_CONTAINER, loaders_of
+from safedist._wording import brief
 from safedist.errors import SafedistError
 
 # A count of hits may agree by chance over a few samples, so small batches are probed until there are enough.
@@ -34,7 +35,7 @@ _LARGEST_TENSOR = 2**22
 _TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-5}
 """By the bytes of the coarsest number in sight. Code in float64 often passes through float32, as `MeanMetric` does."""
 
-Outcome = Callable[[Iterator[Part], str], dict[tuple[str, int], Any]]
+Evaluate = Callable[[Iterator[Part], str], dict[tuple[str, int], Any]]
 """Runs the user's code on some batches at a precision, and returns what it has left."""
 
 
@@ -46,7 +47,7 @@ class Unchecked(str):
     """A reason that says only that a result may depend on the split."""
 
 
-class SideEffects:
+class KeptResults:
     """What the user's code keeps outside the model, such as a list of predictions, so that it can run again."""
 
     def __init__(self, program: Program, roots: list[Any]) -> None:
@@ -68,7 +69,7 @@ class SplitProbe:
     """It chooses some batches as a pass goes by, and probes them afterwards."""
 
     def __init__(
-        self, program: Program, feed: Feed, micro_batch_size: int | None, outcome: Outcome, roots: list[Any]
+        self, program: Program, feed: Feed, micro_batch_size: int | None, outcome: Evaluate, roots: list[Any]
     ) -> None:
         self._program, self._feed, self._most, self._outcome, self._roots = (
             program,
@@ -130,7 +131,7 @@ class SplitProbe:
                 if is_out_of_memory(error) and len(halves) > 1:
                     attempts, halves = [(halves, "fp32")], []
                 if not attempts:
-                    return Unchecked(f"it could not be checked ({_brief(error)})")
+                    return Unchecked(f"it could not be checked ({brief(error)})")
 
     def _compare(self, part: Part, cuts: list[range], precision: str, *, errors_only: bool = False) -> str | None:
         """Raises what the joined parts raise."""
@@ -140,7 +141,7 @@ class SplitProbe:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return f"it fails on a part of a batch, and not on the whole ({_brief(error)})"
+            return f"it fails on a part of a batch, and not on the whole ({brief(error)})"
         sizes = [own.element_size() for own in self._program.model.parameters() if own.is_floating_point()]
         coarsest = min([*sizes, 8 if precision == "fp32" else 2])
         names = [name for name in joined | apart if not _are_close(joined.get(name), apart.get(name), coarsest)]
@@ -153,7 +154,7 @@ class SplitProbe:
     def _run(self, part: Part, cuts: list[range], precision: str) -> tuple[dict[Any, Any], bool]:
         """Also returns whether anything drew from the global random streams."""
         device, start = self._program.device, cuts[0].start
-        side_effects = SideEffects(self._program, self._roots)
+        side_effects = KeptResults(self._program, self._roots)
         try:
             with streams_preserved(device), new_pass(mode="rehearsal"), without_tf32():
                 if (samples := self._feed.reload(part, range(start, cuts[-1].stop))) is None:
@@ -204,8 +205,3 @@ def _are_close(one: Any, other: Any, coarsest: int) -> bool:
     first, second = (own[0].nan_to_num(0, 0, 0) for own in (one, other))
     limit = tolerance * max(first.norm(), second.norm())
     return torch.equal(one[0].isfinite(), other[0].isfinite()) and bool((first - second).norm() <= limit)
-
-
-def _brief(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"

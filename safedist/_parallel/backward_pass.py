@@ -42,7 +42,7 @@ def reaches_every_collective(terms: Iterable[Tensor]) -> bool:
         return not own.is_irregular
     reached: set[Any] = {None}
     for term in terms:
-        _walk(term.grad_fn, reached)
+        add_nodes_behind(term.grad_fn, reached)
     return reached.issuperset(own.nodes)
 
 
@@ -71,7 +71,7 @@ def _reached_only_by_others(loss: Tensor | None) -> list[Any]:
     nodes = [node for own in open_passes for node in own.nodes]
     checksum, reached = sum(own.checksum for own in open_passes), {None}
     starts: list[Any] = []
-    _walk(None if loss is None else loss.grad_fn, reached)
+    add_nodes_behind(None if loss is None else loss.grad_fn, reached)
     while True:
         indices = [index for index, node in enumerate(nodes) if node is not None and node in reached]
         checksums, reaches = map(set, zip(*gather_numbers("backward", checksum, tag_of(repr(indices))), strict=True))
@@ -84,10 +84,10 @@ def _reached_only_by_others(loss: Tensor | None) -> list[Any]:
             raise_out_of_step("the backward of a collective that some ranks ran without gradients")
         for node in {nodes[index] for index in wanted} - reached:
             starts.append(node)
-            _walk(node, reached)
+            add_nodes_behind(node, reached)
 
 
-def _walk(start: Any, reached: set[Any]) -> None:
+def add_nodes_behind(start: Any, reached: set[Any]) -> None:
     pending = [] if start in reached else [start]
     reached.add(start)
     for node in pending:

@@ -12,12 +12,13 @@ from torch.optim import Optimizer, SparseAdam
 
 from safedist._compat import global_step_hooks, hooks_held, step_hooks, tree_leaves
 from safedist._runtime.randomness import shared_stream
+from safedist._wording import brief
 from safedist.errors import SafedistError
 
 _STEPS = 8
 _LARGEST_SIDES = (32, 32)
 _LEAST_RATE = 0.01
-Share = Callable[[int, Tensor], slice | None]
+RowsOf = Callable[[int, Tensor], slice | None]
 """Which rows of the parameter with that number one rank has."""
 
 
@@ -53,11 +54,10 @@ def refuse_indivisible(optimizers: Mapping[str, Optimizer], shard: str, device: 
 
         try:
             with warnings.catch_warnings(action="ignore"):
-                trial = _Trial(optimizer, device)
+                trial = _Miniature(optimizer, device)
                 by_tensors = trial.agrees(lambda n, _: _ALL if n % 2 else None, lambda n, _: None if n % 2 else _ALL)
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            refuse(f"a trial of its step, with some of the parameters and no closure, raised {cause}", "none")
+            refuse(f"a trial of its step, with some of the parameters and no closure, raised {brief(error)}", "none")
         if not by_tensors:
             refuse("its update of one parameter depends on all the others, or on random draws", "none")
         if shard == "model" and not trial.agrees_by_rows():
@@ -67,7 +67,7 @@ def refuse_indivisible(optimizers: Mapping[str, Optimizer], shard: str, device: 
 _ALL = slice(None)
 
 
-class _Trial:
+class _Miniature:
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self._optimizer, self._device = optimizer, device
         # Two of each kind show all that more would.
@@ -79,7 +79,7 @@ class _Trial:
         self._chosen = [parameter for own in list(kinds.values())[:16] for parameter in own[:2]]
         self._whole = self._run(lambda *_: _ALL)
 
-    def agrees(self, *shares: Share) -> bool:
+    def agrees(self, *shares: RowsOf) -> bool:
         for share in shares:
             for number, ended in self._run(share).items():
                 expected = self._whole[number][share(number, self._whole[number])]
@@ -97,7 +97,7 @@ class _Trial:
         except Exception:
             return False
 
-    def _run(self, share: Share) -> dict[int, Tensor]:
+    def _run(self, share: RowsOf) -> dict[int, Tensor]:
         generator, miniatures, gradients = torch.Generator().manual_seed(0), {}, {}
         for number, parameter in enumerate(self._chosen):
             sides = [min(side, most) for side, most in zip(parameter.shape, (*_LARGEST_SIDES, *[2] * 9), strict=False)]

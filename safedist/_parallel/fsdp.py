@@ -5,7 +5,7 @@ What lies outside the blocks would be gathered for the whole step anyway. So it 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,13 +17,14 @@ from torch.optim import Optimizer
 from safedist._compat import Inventory, gradient_hooks_held, is_sharded, local, reset_fsdp, storage_number
 from safedist._parallel.divisibility import family_of
 from safedist._parallel.forward_pass import current_pass
-from safedist._parallel.fsdp_block import Block, Progress, serve
+from safedist._parallel.fsdp_block import Block, StepState, serve
 from safedist._parallel.fsdp_plan import BlockPlan, plan_blocks
 from safedist._parallel.fsdp_tensor import with_shard
 from safedist._parallel.strategy import Reducer, Summary, held_by, take_gradients, total_norm
 from safedist._parallel.zero1 import Zero1
 from safedist._runtime import world
 from safedist._runtime.communication import barrier, require_agreement, sum_in_place, taking_requests
+from safedist._runtime.saved_state import attributes_set
 from safedist._runtime.tuning import trim_heap_at_new_peak
 from safedist._wording import counted, listing
 from safedist.errors import SafedistError
@@ -40,7 +41,7 @@ class FullySharded(Zero1):
         self._models_blocks: list[Block] = []
         """Without those of the average."""
         self._root: Any = None
-        self._progress = Progress()
+        self._state = StepState()
         self._originals: dict[Tensor, Any] = {}
         self._gathered: dict[Tensor, Tensor] = {}
         self._checked: Inventory | None = None
@@ -83,7 +84,7 @@ class FullySharded(Zero1):
             self.materialise(
                 {f"{name}.{path}".lstrip("."): own for path, own in plan.parameters.items() if own.is_meta}
             )
-            blocks.append(Block(name, plan, mesh, self._progress))
+            blocks.append(Block(name, plan, mesh, self._state))
             trim_heap_at_new_peak()
         return blocks
 
@@ -131,8 +132,8 @@ class FullySharded(Zero1):
                 yield
                 barrier("the end of the model's use")
         finally:
-            self._is_running, self._progress.needs_reset = False, True
-            self._progress.messages.buffers.clear()
+            self._is_running, self._state.needs_reset = False, True
+            self._state.messages.buffers.clear()
             self._reset()
 
     def describe_state(self) -> str:
@@ -147,49 +148,45 @@ class FullySharded(Zero1):
     def stepping(self, inventory: Inventory) -> Iterator[None]:
         if inventory is not self._checked:
             self._refuse_replaced(inventory)
-        progress, self._checked = self._progress, inventory
-        progress.order.start("before the first pass")
-        was_stepping, progress.is_stepping = progress.is_stepping, True
-        try:
-            with super().stepping(inventory):
-                yield
-                if progress.is_training:
-                    progress.order.end()
-        finally:
-            progress.is_stepping = was_stepping
+        state, self._checked = self._state, inventory
+        state.order.start("before the first pass")
+        with attributes_set(state, is_stepping=True), super().stepping(inventory):
+            yield
+            if state.is_training:
+                state.order.end()
 
     def _refuse_replaced(self, inventory: Inventory) -> None:
         present = set(map(id, inventory.parameters))
         for parameter in (own for block in self._models_blocks for own in block.parameters):
             if id(parameter) not in present:
                 raise SafedistError(
-                    f"{parameter.origin.name} was replaced after its block had been sharded.\nChange the model before "
+                    f"{parameter.lineage.name} was replaced after its block had been sharded.\nChange the model before "
                     "the first fit, evaluate or check. Or leave the block out of shard_blocks, or set "
                     "shard='optimizer'."
                 )
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        progress = self._progress
+        state = self._state
         self._reset()
-        if progress.is_training:
+        if state.is_training:
             # A pass that was given up has ended at another place on each rank.
-            if progress.order.section != progress.update:
-                progress.order.end()
-            progress.order.start(progress.update)
+            if state.order.section != state.update:
+                state.order.end()
+            state.order.start(state.update)
         # No update will tidy up after this pass, or say whether its backward has failed.
-        progress.needs_reset, progress.is_in_loss = not progress.is_training, True
+        state.needs_reset, state.is_in_loss = not state.is_training, True
         try:
             yield
-            if progress.is_training:
+            if state.is_training:
                 # A rank that has left out the last block would else wait in some other collective of backward.
-                progress.order.follow("end the forward pass")
+                state.order.follow("end the forward pass")
         except BaseException:
-            progress.needs_reset = True
+            state.needs_reset = True
             self._reset()
             raise
         finally:
-            progress.is_in_loss = False
+            state.is_in_loss = False
 
     def call(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
         # FSDP2 would search the batch and the losses for tensors, and move or watch them.
@@ -198,8 +195,8 @@ class FullySharded(Zero1):
         return results.pop()
 
     def _reset(self) -> None:
-        if self._progress.needs_reset:
-            self._progress.needs_reset = False
+        if self._state.needs_reset:
+            self._state.needs_reset = False
             for block in self._blocks:
                 block.reset()
             reset_fsdp(self._root)
@@ -218,17 +215,12 @@ class FullySharded(Zero1):
 
         with super().watching_gradients(parameters, summarise) as take_whole, ExitStack() as stack:
             stack.callback(self._reset)
-            stack.callback(setattr, self._progress, "watcher", self._progress.watcher)
-            self._progress.watcher = lambda parameter, gradient: seen[parameter].append(summarise(gradient))
+            stack.callback(setattr, self._state, "watcher", self._state.watcher)
+            self._state.watcher = lambda parameter, gradient: seen[parameter].append(summarise(gradient))
             yield take
 
-    @contextmanager
-    def gathering_in_float64(self) -> Iterator[None]:
-        self._progress.is_in_float64 = True
-        try:
-            yield
-        finally:
-            self._progress.is_in_float64 = False
+    def gathering_in_float64(self) -> AbstractContextManager[None]:
+        return attributes_set(self._state, is_in_float64=True)
 
     def refuse_lost_writes(self, written: list[Tensor]) -> None:
         storages = set(map(storage_number, written))
@@ -245,7 +237,7 @@ class FullySharded(Zero1):
         whole = super().reducer([parameter for parameter in parameters if not is_sharded(parameter)], idle)
         if not self._blocks:
             return whole
-        return _BlockReducer(whole, parameters, self._blocks, self._root, self._progress, self._reset)
+        return _BlockReducer(whole, parameters, self._blocks, self._root, self._state, self._reset)
 
     def _has_one_owner(self, parameter: Tensor) -> bool:
         return not is_sharded(parameter) and super()._has_one_owner(parameter)
@@ -274,7 +266,7 @@ class FullySharded(Zero1):
     def fingerprint(self, parameter: Any) -> Tensor:
         if not is_sharded(parameter):
             return super().fingerprint(parameter)
-        return local(parameter).new_zeros((), dtype=torch.int64) + parameter.origin.checksum
+        return local(parameter).new_zeros((), dtype=torch.int64) + parameter.lineage.checksum
 
 
 @contextmanager
@@ -322,27 +314,27 @@ class _BlockReducer(Reducer):
         parameters: list[nn.Parameter],
         blocks: list[Block],
         root: Any,
-        progress: Progress,
+        state: StepState,
         reset: Callable[[], None],
     ) -> None:
         ids = set(map(id, parameters))
         self._trained = {block: [n for n, own in enumerate(block.parameters) if id(own) in ids] for block in blocks}
         self._sharded = [block.parameters[number] for block, numbers in self._trained.items() for number in numbers]
         super().__init__(whole.parameters + self._sharded)
-        self._whole, self._root, self._progress, self._reset = whole, root, progress, reset
+        self._whole, self._root, self._state, self._reset = whole, root, state, reset
         self._name = repr(list(self._trained.values()))
         self._shards: set[int] = set()
 
     def begin(self) -> None:
         self._whole.begin()
         take_gradients(self._sharded)
-        self._progress.update = self._name
+        self._state.update = self._name
         for block in self._trained:
             block.used.clear()
 
     def backward(self, terms: Iterable[Tensor], *, is_last: bool = False, retain_graph: bool = False) -> None:
-        terms, own, progress = list(terms), current_pass(), self._progress
-        if own.is_placeholder and progress.has_replays:
+        terms, own, state = list(terms), current_pass(), self._state
+        if own.is_placeholder and state.has_replays:
             # Only the loss leads to a checkpoint, whose replay gathers blocks.
             own.anchors += [term for term in terms if term.requires_grad]
         for block, numbers in self._trained.items():
@@ -353,13 +345,13 @@ class _BlockReducer(Reducer):
                 self._whole.backward(terms, retain_graph=retain_graph)
                 self._sum_what_is_left()
         except BaseException:
-            progress.needs_reset = True
+            state.needs_reset = True
             raise
         finally:
             for block in self._trained:
                 block.trained = None
-        progress.order.end()
-        progress.order.start(_BETWEEN_PASSES)
+        state.order.end()
+        state.order.start(_BETWEEN_PASSES)
 
     def _sum_what_is_left(self) -> None:
         """FSDP2 overlooks the second replay of a block by reentrant checkpoints, until another backward ends."""

@@ -34,7 +34,7 @@ from safedist._compat import (
 )
 from safedist._parallel.forward_pass import ForwardPass, current_pass, is_replaying
 from safedist._parallel.fsdp_messages import Messages
-from safedist._parallel.fsdp_order import Order, require_everywhere
+from safedist._parallel.fsdp_order import CollectiveOrder, require_everywhere
 from safedist._parallel.fsdp_plan import BlockPlan
 from safedist._parallel.fsdp_tensor import ON_EVERY_RANK, succeed
 from safedist._runtime import world
@@ -47,10 +47,10 @@ _blocks: weakref.WeakValueDictionary[int, "Block"] = weakref.WeakValueDictionary
 
 
 @dataclass
-class Progress:
+class StepState:
     """What the blocks of one trainer know of the step."""
 
-    order: Order = field(default_factory=Order)
+    order: CollectiveOrder = field(default_factory=CollectiveOrder)
     messages: Messages = field(default_factory=Messages)
     update: str = ""
     """It tells the update at hand from those that train other parameters."""
@@ -71,7 +71,7 @@ class Progress:
 
 
 @dataclass
-class _Call:
+class _BlockCall:
     arguments: Any
     """The block's own, unless FSDP2 has been given them."""
     first_node: int
@@ -80,8 +80,8 @@ class _Call:
 
 
 class Block:
-    def __init__(self, name: str, plan: BlockPlan, mesh: DeviceMesh, progress: Progress) -> None:
-        self.name, self.module, self._half, self._progress = name, plan.module, plan.half, progress
+    def __init__(self, name: str, plan: BlockPlan, mesh: DeviceMesh, state: StepState) -> None:
+        self.name, self.module, self._half, self._state = name, plan.module, plan.half, state
         self._number = next(world.once("blocks", itertools.count))
         _blocks[self._number] = self
         self.trained: Sequence[int] | None = None
@@ -89,7 +89,7 @@ class Block:
         self.used: set[int] = set()
         """Those to which this rank has given a gradient."""
         self.unsummed: set[int] = set()
-        self._calls: list[_Call] = []
+        self._calls: list[_BlockCall] = []
         self._anchored_in: Callable[[], ForwardPass | None] = lambda: None
         self._shard(plan, mesh)
         self.originals = list(plan.parameters.values())
@@ -116,8 +116,8 @@ class Block:
         # Our terms are weighted for a sum.
         module.set_gradient_divide_factor(1)
         module.set_force_sum_reduction_for_comms(True)
-        module.set_custom_all_gather(_Collective(self._gather, self._progress.messages))
-        module.set_custom_reduce_scatter(_Collective(self._sum, self._progress.messages))
+        module.set_custom_all_gather(_Comm(self._gather, self._state.messages))
+        module.set_custom_reduce_scatter(_Comm(self._sum, self._state.messages))
         for layer in {path.rpartition(".")[0] for path in plan.parameters} - {""} if plan.half else ():
             module.get_submodule(layer).register_forward_pre_hook(self._widen_without_autocast)
 
@@ -151,18 +151,18 @@ class Block:
     def _hide_inputs(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         # A reentrant checkpoint starts a backward of its own, which would not know our anchors.
         if is_replaying():
-            self._progress.has_replays = self._progress.needs_reset = True
-            self._calls.append(_Call(None, next_creation_number()))
+            self._state.has_replays = self._state.needs_reset = True
+            self._calls.append(_BlockCall(None, next_creation_number()))
             return None
         if not self._has_graph() and (dtype := self._wanted_dtype()) != self._dtype:
             with torch.inference_mode(False), without_function_modes():
                 set_gathered_dtype(self.module, dtype)
             self._dtype, self._storages = dtype, set(map(storage_number, self.gathered))
-        self._calls.append(_Call((args, kwargs), next_creation_number()))
+        self._calls.append(_BlockCall((args, kwargs), next_creation_number()))
         return (torch.empty(0, device=self._like.device, requires_grad=True),), {}
 
     def _wanted_dtype(self) -> torch.dtype:
-        if self._progress.is_in_float64:
+        if self._state.is_in_float64:
             return torch.float64
         device = self._like.device.type
         is_cast = self._half and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == self._half
@@ -189,22 +189,22 @@ class Block:
 
     @torch.compiler.disable
     def _hide_output(self, _: nn.Module, inputs: Any, output: Any) -> Any:
-        call, progress = self._calls[-1], self._progress
+        call, state = self._calls[-1], self._state
         if any(isinstance(leaf, Tensor) and self._is_weight(leaf) for leaf in tree_leaves(output)):
             output = tree_map_only(Tensor, lambda own: own.clone() if self._is_weight(own) else own, output)
         # A backward without the anchors, such as that of a gradient penalty, must still find the weights.
         call.output, watched = output, _made_since(call.first_node, output)
         for tensor in watched:
             tensor.register_hook(self._stay_if_differentiated_again)
-        is_in_pass = progress.is_stepping or current_pass().mode == "rehearsal"
+        is_in_pass = state.is_stepping or current_pass().mode == "rehearsal"
         has_nodes = next_creation_number() > call.first_node + 1
         if call.anchor is not None and is_in_pass and (has_nodes or any(own.requires_grad for own in self.gathered)):
-            earlier = progress.latest if progress.latest and progress.latest._has_graph() else self
+            earlier = state.latest if state.latest and state.latest._has_graph() else self
             # FSDP2's own guess would also gather frozen blocks.
             self.module.set_modules_to_backward_prefetch([earlier.module])
             watched.append(call.anchor.clone())
             current_pass().anchors.append(watched[-1])
-            progress.latest, self._anchored_in = self, weakref.ref(current_pass())
+            state.latest, self._anchored_in = self, weakref.ref(current_pass())
         elif not self._has_graph():
             self.module.set_modules_to_backward_prefetch([self.module])
         if self._dtype == torch.float32:
@@ -228,15 +228,15 @@ class Block:
         # The graph of a gradient penalty holds the weights, and has no hook that would gather them.
         if torch.is_grad_enabled():
             self.module.set_reshard_after_backward(False, recurse=False)
-            self._progress.needs_reset = True
+            self._state.needs_reset = True
 
     def _see_gradient(self, number: int, gathered: Tensor) -> None:
-        progress, own = self._progress, current_pass()
+        state, own = self._state, current_pass()
         if gathered.grad is None:
             return
-        if progress.watcher:
-            progress.watcher(self.parameters[number], gathered.grad)
-        elif progress.is_training and self.trained is None and not progress.is_in_loss:
+        if state.watcher:
+            state.watcher(self.parameters[number], gathered.grad)
+        elif state.is_training and self.trained is None and not state.is_in_loss:
             gathered.grad = None
             raise SafedistError(
                 f"train_step called backward by itself, so the gradients of {self.name} would get no weight.\n"
@@ -262,33 +262,33 @@ class Block:
     # Collectives.
 
     def _gather(self, result: Tensor, own: Tensor) -> None:
-        if self._progress.is_training:
-            self._progress.order.follow(f"gather {self.name} in {own.dtype}")
+        if self._state.is_training:
+            self._state.order.follow(f"gather {self.name} in {own.dtype}")
             proceed_together()
-            gather_shards(result, own, self._progress.messages.scratch_for(result))
+            gather_shards(result, own, self._state.messages.scratch_for(result))
             return
         # Ranks evaluate different numbers of batches, and one may rehearse alone. The others then serve it.
         with world.pretending_to_be_alone(False), phase(f"gathering {self.name}, which is sharded", ON_EVERY_RANK):
-            request(serve, self._number, _DTYPES.index(own.dtype), self._progress.has_replays)
-            gather_shards(result, own, self._progress.messages.scratch_for(result))
+            request(serve, self._number, _DTYPES.index(own.dtype), self._state.has_replays)
+            gather_shards(result, own, self._state.messages.scratch_for(result))
 
     def _sum(self, result: Tensor, own: Tensor) -> None:
         action = f"sum {len(self.unsummed)} gradients of {self.name} (set {hash(frozenset(self.unsummed)) % 2**32:x})"
         self.unsummed.clear()
-        (self._progress.order.follow if self._progress.is_training else require_everywhere)(action)
+        (self._state.order.follow if self._state.is_training else require_everywhere)(action)
         proceed_together()
-        sum_shards(result, own, self._progress.messages.scratch_for(own))
+        sum_shards(result, own, self._state.messages.scratch_for(own))
 
 
 @torch.no_grad()
 def serve(number: int, dtype: int, has_replays: int) -> None:
     """Gives this rank's shards of a block that another rank has asked for."""
     block = _blocks[number]
-    block._progress.has_replays |= bool(has_replays)
+    block._state.has_replays |= bool(has_replays)
     with without_function_modes():
         own = torch.cat(padded_shards(block.module)).to(_DTYPES[dtype])
         result = own.new_empty(len(own) * world.size())
-        gather_shards(result, own, block._progress.messages.scratch_for(result))
+        gather_shards(result, own, block._state.messages.scratch_for(result))
 
 
 def _made_since(first_node: int, values: Any) -> list[Any]:
@@ -299,7 +299,7 @@ def _made_since(first_node: int, values: Any) -> list[Any]:
     return [tensor for tensor in found if creation_number(tensor.grad_fn) >= first_node]
 
 
-class _Collective:
+class _Comm:
     """What FSDP2 calls in place of its own collective, so that the watchdog sees it."""
 
     def __init__(self, run: Callable[[Tensor, Tensor], None], messages: Messages) -> None:

@@ -20,7 +20,7 @@ _CURE = (
 _END = "call no further block"
 
 
-class Order:
+class CollectiveOrder:
     def __init__(self) -> None:
         self._successors: dict[Hashable, set[str]] = defaultdict(set)
         self.start(None)

@@ -44,7 +44,7 @@ ON_EVERY_RANK = "Do that on every rank alike, or load the run's model.safetensor
 
 
 @dataclass
-class Origin:
+class Lineage:
     """What a weight shares with its views."""
 
     name: str
@@ -53,7 +53,7 @@ class Origin:
 
 
 class ShardedTensor(DTensor):
-    origin = Origin("a tensor of the optimizer")
+    lineage = Lineage("a tensor of the optimizer")
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,8 +83,8 @@ class ShardedTensor(DTensor):
             count, rank = _rows_of_a_shard(self), world.rank()
         source = source.detach().clone() if is_sharded(source) else source
         local(self).copy_(source.expand(self.shape)[rank * count : (rank + 1) * count])
-        if "origin" in vars(self):
-            self.origin.checksum = self.origin.checksum + quick_checksum(source).to(self.device)
+        if "lineage" in vars(self):
+            self.lineage.checksum = self.lineage.checksum + quick_checksum(source).to(self.device)
         return self
 
     def full_tensor(self, **_: Any) -> Tensor:
@@ -123,7 +123,7 @@ def _read(func: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 def _refusal(tensor: ShardedTensor, name: str) -> SafedistError:
     return SafedistError(
-        f"{tensor.origin.name} is sharded, so a rank has only a part of it, and {name} uses it as if it were whole.\n"
+        f"{tensor.lineage.name} is sharded, so a rank has only a part of it, and {name} uses it as if it were whole.\n"
         "Under shard='model' a block's weights are whole only while that block is called. Leave the block out of "
         "shard_blocks, or set shard='optimizer'. For a whole copy, call .detach().full_tensor() on every rank, and "
         "to change it, .detach().copy_(whole)."
@@ -133,9 +133,9 @@ def _refusal(tensor: ShardedTensor, name: str) -> SafedistError:
 def _derived(result: Any, source: ShardedTensor, how: str) -> Any:
     result.__class__ = ShardedTensor
     if how == "grad":
-        result.origin = Origin(f"the gradient of {source.origin.name}")
-    elif how in ("data", "detach") and "origin" in vars(source):
-        result.origin = source.origin
+        result.lineage = Lineage(f"the gradient of {source.lineage.name}")
+    elif how in ("data", "detach") and "lineage" in vars(source):
+        result.lineage = source.lineage
     return result
 
 
@@ -144,7 +144,7 @@ def _rows_of_a_shard(tensor: Tensor) -> int:
 
 
 def _gathered(tensor: ShardedTensor) -> Tensor:
-    name, shard = tensor.origin.name, local(tensor).detach()
+    name, shard = tensor.lineage.name, local(tensor).detach()
     if world.is_pretending():
         raise SafedistError(f"it reads {name}, which is sharded, and one rank cannot do that alone")
     with phase(f"reading {name}, which is sharded", advice=ON_EVERY_RANK):
@@ -191,7 +191,7 @@ class _Replaced(nn.Parameter):
 def succeed(original: Any, parameter: Any, name: str) -> None:
     """The original gives up its memory for this rank's shard. As a plain parameter again, an optimizer updates it."""
     parameter.__class__ = ShardedTensor
-    vars(parameter).update(vars(original), origin=Origin(name))
+    vars(parameter).update(vars(original), lineage=Lineage(name))
     share_gradient_hooks(original, parameter)
     original.grad, original.data = None, local(parameter).detach()
     pose_as_sharded(original, local(parameter))

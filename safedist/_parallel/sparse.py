@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from safedist._compat import gradient_hooks_held
+from safedist._data.whole import gather_along
 from safedist._parallel.forward_pass import current_pass
 from safedist._parallel.strategy import Reducer, put_gradients, take_gradients
-from safedist._runtime.communication import gather_numbers, gather_stacked, sum_in_place
+from safedist._runtime.communication import gather_numbers, sum_in_place
 
 
 def sparse_weights(model: nn.Module) -> set[Tensor]:
@@ -58,14 +59,7 @@ def _summed(parameter: nn.Parameter) -> Tensor | None:
         return sum_in_place(torch.zeros_like(parameter) if gradient is None else gradient.to_dense(), "gradients")
     if max(lengths) < 0:
         return None
-    most = max(*lengths, 1)
-    rows, values = parameter.new_zeros(most, dtype=torch.int64), parameter.new_zeros(most, *parameter.shape[1:])
-    if own is not None:
-        rows[: len(own.values())], values[: len(own.values())] = own.indices()[0], own.values()
-    rows, values = (
-        torch.cat(
-            [part[: max(length, 0)] for part, length in zip(gather_stacked(padded, "gradients"), lengths, strict=True)]
-        )
-        for padded in (rows, values)
-    )
+    rows = parameter.new_zeros(0, dtype=torch.int64) if own is None else own.indices()[0]
+    values = parameter.new_zeros(0, *parameter.shape[1:]) if own is None else own.values()
+    rows, values = (gather_along(part, 0, [max(length, 0) for length in lengths]) for part in (rows, values))
     return torch.sparse_coo_tensor(rows[None], values, parameter.shape, check_invariants=False).coalesce()

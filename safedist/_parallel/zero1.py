@@ -19,17 +19,13 @@ from safedist._parallel.divisibility import family_of, holding, parameter_lists,
 from safedist._parallel.strategy import held_by
 from safedist._runtime import world
 from safedist._runtime.communication import broadcast_in_place, bytes_of
+from safedist._runtime.fingerprints import bits_of
 
 _BYTES_IN_A_MESSAGE = 2**24
 _traits_of = attrgetter("requires_grad", "dtype", "shape")
 
 
-def _bits_of(tensor: Tensor) -> Tensor:
-    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    return values.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
-
-
-class _Message:
+class _Broadcast:
     """Parameters of one owner and dtype, which travel together."""
 
     def __init__(self, parameters: list[Tensor], owner: int) -> None:
@@ -46,13 +42,13 @@ class _Message:
     @torch.no_grad()
     def note_values(self) -> None:
         """The owner's values are about to cover any that a rank has changed by itself, and so hide the drift."""
-        bits = _bits_of(self._flat()).view(-1)
+        bits = bits_of(self._flat()).view(-1)
         is_one = len(self.parameters) == 1
         self._running_sums += bits.sum(dtype=bits.dtype) if is_one else bits.cumsum(0, dtype=bits.dtype)[self._ends]
 
     def checksums(self) -> Tensor:
         """For each parameter, of all values that have been noted."""
-        kind = _bits_of(self.parameters[0]).dtype
+        kind = bits_of(self.parameters[0]).dtype
         return self._running_sums.diff(prepend=self._running_sums.new_zeros(1)).to(kind).long()
 
     @torch.no_grad()
@@ -63,13 +59,13 @@ class _Message:
             copy_all(self.parameters, list(map(Tensor.view_as, flat.split(self._sizes), self.parameters)))
 
 
-class _Division(NamedTuple):
+class _Partition(NamedTuple):
     """Of one optimizer's parameters."""
 
     made_for: Any
     own: list[list[Tensor]]
     """What this rank keeps of each of its lists."""
-    messages: list[_Message]
+    messages: list[_Broadcast]
 
 
 class Zero1(Replicated):
@@ -79,8 +75,8 @@ class Zero1(Replicated):
         super().__init__(*arguments)
         self._owners: dict[Tensor, int] = {}
         self._loads = [0] * world.size()
-        self._divisions: dict[Optimizer, _Division] = {}
-        self._messages: dict[Tensor, tuple[_Message, int]] = {}
+        self._divisions: dict[Optimizer, _Partition] = {}
+        self._messages: dict[Tensor, tuple[_Broadcast, int]] = {}
         """For each parameter, its message and its place in that."""
         self._has_begun = False
 
@@ -112,9 +108,6 @@ class Zero1(Replicated):
         return {parameter for parameter in parameters if self._owners.get(parameter, world.rank()) == world.rank()}
 
     def keep_own_state(self, optimizer: Optimizer) -> None:
-        self._drop_others_state(optimizer)
-
-    def _drop_others_state(self, optimizer: Optimizer) -> None:
         # Only what all ranks know may decide on an owner, and they do not know each other's state.
         held = held_by(optimizer)
         self._assign(parameter for parameter in held if parameter.requires_grad)
@@ -143,30 +136,30 @@ class Zero1(Replicated):
         for message in division.messages:
             message.send()
 
-    def _division_of(self, optimizer: Optimizer, lists: list[list[Tensor]]) -> _Division:
+    def _division_of(self, optimizer: Optimizer, lists: list[list[Tensor]]) -> _Partition:
         """Finding that nothing has changed takes no loop over the parameters in Python."""
         traits = [(list(map(id, held)), list(map(_traits_of, held))) for held in lists]
         if optimizer not in self._divisions or self._divisions[optimizer].made_for != traits:
-            self._drop_others_state(optimizer)
+            self.keep_own_state(optimizer)
             rank = world.rank()
             own = [[self._stand_in(p) for p in held if self._owners.get(p, rank) == rank] for held in lists]
             messages = self._in_messages([p for p in held_by(optimizer) if p in self._owners and p.numel()])
             self._messages |= {p: (message, n) for message in messages for n, p in enumerate(message.parameters)}
-            self._divisions[optimizer] = _Division(traits, own, messages)
+            self._divisions[optimizer] = _Partition(traits, own, messages)
         return self._divisions[optimizer]
 
     def _stand_in(self, parameter: Tensor) -> Tensor:
         """What the optimizer updates in its place."""
         return parameter
 
-    def _in_messages(self, parameters: list[Tensor]) -> list[_Message]:
+    def _in_messages(self, parameters: list[Tensor]) -> list[_Broadcast]:
         by_kind: dict[Any, list[list[Tensor]]] = {}
         for parameter in sorted(parameters, key=lambda parameter: parameter.nbytes):
             own = by_kind.setdefault((self._owners[parameter], parameter.dtype), [[]])
             if own[-1] and parameter.nbytes * (len(own[-1]) + 1) > _BYTES_IN_A_MESSAGE:
                 own.append([])
             own[-1].append(parameter)
-        return [_Message(tensors, owner) for (owner, _), own in by_kind.items() for tensors in own]
+        return [_Broadcast(tensors, owner) for (owner, _), own in by_kind.items() for tensors in own]
 
     def fingerprint(self, parameter: Tensor) -> Tensor:
         message, place = self._messages.get(parameter, (None, 0))

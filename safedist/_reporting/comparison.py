@@ -7,7 +7,8 @@ from safedist._reporting import run_files
 from safedist._reporting.charts import MOST_CURVES, NO_POINTS, Chart, draw, number
 from safedist._reporting.history import History
 from safedist._reporting.pages import as_written, write_page
-from safedist._wording import duration, listing, printable
+from safedist._runtime.drafts import writing_to
+from safedist._wording import duration, listing, printable, table
 from safedist.errors import SafedistError
 
 _MOST_SCORES = 12
@@ -15,7 +16,7 @@ _ALWAYS_DIFFERENT = ("output_dir", "run.output_dir")
 _ABSENT = "-"
 
 
-class Comparison:
+class RunTable:
     def __init__(self, folders: Sequence[Path]) -> None:
         for folder in folders:
             if not (folder / run_files.LOG).is_file():
@@ -63,9 +64,7 @@ class Comparison:
 
     def __str__(self) -> str:
         rows = [[" ".join(printable(cell).split()) for cell in row] for row in self.rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-        return "\n".join([*lines, *map(printable, self.remarks())])
+        return "\n".join([*table(rows), *map(printable, self.remarks())])
 
     def write(self, path: Path) -> None:
         sections = {
@@ -74,14 +73,12 @@ class Comparison:
                 chart for key in ("loss", "grad_norm", "lr", "samples_per_second") for chart in self._charts(key, key)
             ],
         }
-        try:
+        with writing_to(path, "--out"):
             path.parent.mkdir(parents=True, exist_ok=True)
             name, remarks = listing(self._runs, 4), list(self.remarks())
             write_page(
                 path, "comparison", kind="compare", name=name, rows=self.rows(), remarks=remarks, sections=sections
             )
-        except OSError as error:
-            raise SafedistError(f"cannot write {path}: {error.strerror}. Give another --out.") from None
 
     def _charts(self, title: str, key: str) -> Iterator[Chart]:
         """As many as it takes to give each run a colour of its own."""

@@ -32,7 +32,7 @@ _MOST_NAMED_SAMPLES = 64
 
 
 @dataclass
-class _Entry:
+class _Logged:
     step: int
     total: Any = 0.0
     weight: float = 0.0
@@ -46,14 +46,14 @@ class _Exhibit(NamedTuple):
 
 
 class _Mark(NamedTuple):
-    numbers: dict[str, _Entry]
+    numbers: dict[str, _Logged]
     exhibits: dict[str, _Exhibit]
 
 
-class _Share(NamedTuple):
+class _RankLog(NamedTuple):
     """What a rank sends for a line."""
 
-    numbers: dict[str, _Entry]
+    numbers: dict[str, _Logged]
     exhibit_steps: dict[str, int]
     seconds_waited: float
     peak_bytes: int
@@ -87,7 +87,7 @@ class _Losses:
 class Journal:
     def __init__(self) -> None:
         self.reporter: Reporter | None = None
-        self._users: dict[str, _Entry] = {}
+        self._users: dict[str, _Logged] = {}
         self._exhibits: dict[str, _Exhibit] = {}
         self._latest: dict[str, float] = {}
         self._losses = _Losses()
@@ -127,7 +127,7 @@ class Journal:
             return
         entry = self._users.get(name)
         if entry is None or entry.step != step:
-            entry = self._users[name] = _Entry(step)
+            entry = self._users[name] = _Logged(step)
         weight = samples or _NEXT_TO_NOTHING
         # A tensor stays on its device until the line is written.
         entry.total = entry.total + weight * (
@@ -230,9 +230,9 @@ class Journal:
 
     def write_line(self, step: int, epoch: int, rates: Mapping[str, float], scores: Mapping[str, float] | None) -> None:
         """Every rank calls this."""
-        numbers = {name: _Entry(entry.step, float(entry.total), entry.weight) for name, entry in self._users.items()}
+        numbers = {name: _Logged(entry.step, float(entry.total), entry.weight) for name, entry in self._users.items()}
         pace = self._pacer.take_pace() if self._pacer else None
-        own = _Share(numbers, self._exhibit_steps(), self._waited, self._peak_bytes(), pace)
+        own = _RankLog(numbers, self._exhibit_steps(), self._waited, self._peak_bytes(), pace)
         with phase("logging"):
             shares = gather_objects("the logged values", own)
         losses = self._losses.summary()
@@ -253,7 +253,7 @@ class Journal:
         has_counter = self._trainer and self._trainer.device.type in ("cuda", "xpu")
         return torch.accelerator.max_memory_allocated(self._trainer.device) if has_counter else 0
 
-    def _speed(self, rates: Mapping[str, float], shares: list[_Share]) -> dict[str, float]:
+    def _speed(self, rates: Mapping[str, float], shares: list[_RankLog]) -> dict[str, float]:
         if not self._samples:
             return {}
         seconds, peak = time.perf_counter() - self._since, max(share.peak_bytes for share in shares)
@@ -288,7 +288,7 @@ class Journal:
             self.reporter.refresh_report(step)
 
 
-def _averaged(shares: list[_Share]) -> dict[str, float]:
+def _averaged(shares: list[_RankLog]) -> dict[str, float]:
     """The user's numbers, each from the newest step that has it."""
     values = {}
     for name in dict.fromkeys(name for share in shares for name in share.numbers):

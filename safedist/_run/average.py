@@ -12,14 +12,14 @@ from torch.nn.parameter import is_lazy
 
 from safedist._compat import Inventory, add_all, copy_all, differences_of_all, is_sharded, local, multiply_all
 
-Rule = Callable[[Tensor, Tensor, float], Tensor]
+Averaging = Callable[[Tensor, Tensor, float], Tensor]
 """Gives the next average from the last one, the present value and the decay."""
 
 
 class _Group(NamedTuple):
     """Tensors of one device and dtype that move together."""
 
-    rule: Rule | None
+    rule: Averaging | None
     averages: list[Tensor]
     sources: list[Tensor]
     rounded: list[Tensor]
@@ -103,7 +103,7 @@ class MovingAverage:
         self._groups, self._seen = list(groups.values()), (inventory, _forms_in(inventory)) if is_lasting else None
         return self._groups
 
-    def _rule_for(self, name: str, tensor: Tensor) -> Rule | None:
+    def _rule_for(self, name: str, tensor: Tensor) -> Averaging | None:
         """Finite parameters need none, and take the quickest way."""
         if tensor.layout != torch.strided or not (tensor.is_floating_point() or tensor.is_complex()):
             return _count if name.endswith("num_batches_tracked") else _latest

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.utils.deterministic
+
+from safedist._runtime.saved_state import attributes_set
 
 
 def fix_cublas_workspace() -> None:
@@ -21,20 +22,14 @@ def deterministic_kernels() -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    flags: list[tuple[Any, str, bool]] = [
-        # Timing the algorithms may choose another in each process.
-        (torch.backends.cudnn, "benchmark", False),
-        (torch.backends.cudnn, "deterministic", True),
-        # Filling each new tensor costs a kernel, and sound code reads none before it has written it.
-        (torch.utils.deterministic, "fill_uninitialized_memory", False),
-    ]
-    before = [getattr(owner, name) for owner, name, _ in flags]
     torch.use_deterministic_algorithms(True)
     try:
-        for owner, name, value in flags:
-            setattr(owner, name, value)
-        yield
+        with (
+            # Timing the algorithms may choose another in each process.
+            attributes_set(torch.backends.cudnn, benchmark=False, deterministic=True),
+            # Filling each new tensor costs a kernel, and sound code reads none before it has written it.
+            attributes_set(torch.utils.deterministic, fill_uninitialized_memory=False),
+        ):
+            yield
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
-        for (owner, name, _), value in zip(flags, before, strict=True):
-            setattr(owner, name, value)

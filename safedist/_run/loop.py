@@ -18,6 +18,7 @@ from safedist._runtime.activity import now, phase
 from safedist._runtime.communication import any_rank, barrier
 from safedist._runtime.memory import describe_memory
 from safedist._runtime.notices import warn
+from safedist._runtime.saved_state import attributes_set
 from safedist._runtime.signals import INTERRUPTED_STATUS, Interrupted, Requests, signals_noted
 from safedist._step.update import Updater
 
@@ -140,12 +141,9 @@ class Loop:
         return self._state.trainer.val_loader is not None and self._progress.scored_step != self._progress.step
 
     def _score(self, *, has_hooks: bool) -> None:
-        progress, self.is_scoring = self._progress, True
-        try:
-            with self._journal.clock_stopped(), self.saver.rescuing():
-                progress.scores, progress.scored_step = dict(self._state.trainer.evaluate()), progress.step
-        finally:
-            self.is_scoring = False
+        progress = self._progress
+        with attributes_set(self, is_scoring=True), self._journal.clock_stopped(), self.saver.rescuing():
+            progress.scores, progress.scored_step = dict(self._state.trainer.evaluate()), progress.step
         if has_hooks:
             self.saver.watch_scored_weights()
         self._call_hooks("evaluation", dict(progress.scores))

@@ -19,6 +19,7 @@ from safedist._runtime import world
 from safedist._runtime.activity import phase
 from safedist._runtime.communication import any_rank, barrier, gather_objects, on_every_rank, on_rank
 from safedist._runtime.failures import is_out_of_memory
+from safedist._runtime.saved_state import attributes_set
 from safedist._step.program import Program
 from safedist.errors import SafedistError
 
@@ -57,12 +58,9 @@ class Saver:
                     self._refuse_unknown_direction()
                     has_steps_left = not state.progress.is_finished(state.config)
                     self.checkpointer.begin(state.progress.step, recipe, has_steps_left=has_steps_left)
-                self._has_run = self.is_open = True
-                self._early_step = self._changed_step = self._watched = None
-                try:
+                self._has_run, self._early_step, self._changed_step, self._watched = True, None, None, None
+                with attributes_set(self, is_open=True):
                     yield
-                finally:
-                    self.is_open = False
 
     def _take_settings(self, checkpoint: Checkpoint) -> list[str]:
         """It comes before the model first runs, since an average is sharded with it."""

@@ -10,19 +10,11 @@ from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
 
 # A run with another seed cannot be resumed at all.
-_DECISIVE = (
-    "accumulation_steps",
-    "max_grad_norm",
-    "scheduler_interval",
-    "batch_norm",
-    "ema_decay",
-    "monitor",
-    "monitor_mode",
-)
+DECISIVE = ("accumulation_steps", "max_grad_norm", "scheduler_interval", "batch_norm", "ema_decay", "monitor")
 
 
 def settings_of(config: TrainerConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in _DECISIVE}
+    return {name: getattr(config, name) for name in (*DECISIVE, "monitor_mode")}
 
 
 def put_settings(config: TrainerConfig, **values: Any) -> None:

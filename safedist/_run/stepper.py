@@ -22,6 +22,7 @@ from safedist._runtime.activity import phase
 from safedist._runtime.communication import any_rank, broadcast_object
 from safedist._runtime.failures import is_out_of_memory
 from safedist._runtime.randomness import capture_streams, restore_streams
+from safedist._runtime.saved_state import attributes_set
 from safedist._step.plan import Plan
 from safedist._step.recompute import recomputing
 from safedist._step.rehearsal import rehearsal
@@ -154,13 +155,9 @@ class Stepper:
 
     def rehearse(self, parts: list[Part], stand_in: StandIn) -> None:
         """Calls train_step inside a real one. The caller undoes what it does."""
-        outer, start = self.current, self._start
-        self.current, self._start = Step(parts, None, stand_in), None
-        try:
-            with new_pass(samples=sum(part.samples for part in parts)):
-                self._state.trainer.train_step([part.batch for part in parts])
-        finally:
-            self.current, self._start = outer, start
+        samples = sum(part.samples for part in parts)
+        with attributes_set(self, current=Step(parts, None, stand_in), _start=None), new_pass(samples=samples):
+            self._state.trainer.train_step([part.batch for part in parts])
 
     @contextmanager
     def stepping(

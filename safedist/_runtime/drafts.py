@@ -35,7 +35,5 @@ def writing_to(place: Path, setting: str) -> Iterator[None]:
 
 
 def make_out_folder(out: Path) -> None:
-    try:
+    with writing_to(out, "--out"):
         out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SafedistError(f"cannot make the folder {out}: {error.strerror}. Give another --out.") from None

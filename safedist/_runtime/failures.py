@@ -39,6 +39,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
+def add_note_once(error: BaseException, topic: str, note: str) -> None:
+    """An error may pass several places that would explain it."""
+    if topic not in (topics := vars(error).setdefault("_safedist_topics", set())):
+        topics.add(topic)
+        error.add_note(note)
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, SafedistError):
         return str(error)

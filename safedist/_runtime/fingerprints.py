@@ -1,4 +1,4 @@
-"""Short numbers that tell whether two ranks hold the same values."""
+"""Telling whether two ranks, or two passes, hold the same values."""
 
 import zlib
 from collections.abc import Mapping
@@ -36,11 +36,22 @@ def tensor_fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     return reduce(lambda total, own: total * 31 + own, sums)
 
 
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of it as integers."""
+    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return values.view(_INTEGERS[values.element_size()])
+
+
 def quick_checksum(tensor: torch.Tensor) -> torch.Tensor:
     """The plain sum of its bits. It misses a change of order, but reads the memory once and writes none."""
-    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    kind = _INTEGERS[values.element_size()]
-    return values.view(kind).sum(dtype=kind).long()
+    return (bits := bits_of(tensor)).sum(dtype=bits.dtype).long()
+
+
+def is_near(tensor: torch.Tensor, reference: torch.Tensor, share: float) -> bool:
+    """Says whether no element is further off than a share of the reference's largest finite one."""
+    if tensor.shape != reference.shape or not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
+        return torch.equal(tensor, reference)
+    return not ((tensor.detach() - reference).abs() > share * reference.abs().nan_to_num(0, 0, 0).max()).any()
 
 
 def fingerprint(value: Any) -> int:

@@ -1,5 +1,6 @@
 """What a rank holds, and what would help when its memory runs out."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,11 +11,9 @@ from torch.optim import Optimizer
 
 from safedist._compat import local, tree_leaves
 from safedist._runtime import world
-from safedist._runtime.activity import activity_of
-from safedist._runtime.failures import is_out_of_memory
+from safedist._runtime.failures import add_note_once, is_out_of_memory
 from safedist.config import TrainerConfig
 
-_OPENING = "The memory ran out."
 _SHARDING = {
     "none": "set shard='optimizer' to divide the optimizer's state between the ranks, or shard='model' to divide all",
     "optimizer": "set shard='model' to divide all of them between the ranks",
@@ -70,10 +69,13 @@ def explaining_lack_of_memory(config: TrainerConfig, is_mostly_weights: Callable
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error) and not any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ())):
-            is_weights = (activity_of(error) or "").endswith("in the optimizer") or is_mostly_weights()
-            error.add_note(
-                f"{_OPENING} {f'{advice_on_sharding(config)} ' * is_weights}These settings need less, and give the "
-                "same result: micro_batch_size (a number, or 'auto') and recompute. The last checkpoint is sound."
+        if is_out_of_memory(error):
+            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+            is_weights = any(isinstance(caller, Optimizer) for caller in callers) or is_mostly_weights()
+            note = (
+                f"The memory ran out. {f'{advice_on_sharding(config)} ' * is_weights}These settings need less, and "
+                "give the same result: micro_batch_size (a number, or 'auto') and recompute. The last checkpoint is "
+                "sound."
             )
+            add_note_once(error, "memory", note)
         raise

@@ -4,6 +4,7 @@ import copy
 import operator
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,18 @@ class TensorCopies:
         for copies, originals in self._by_dtype.values():
             # Through .data, because a graph that was built before `optimize` may have saved the tensor.
             copy_all([tensor.data for tensor in originals], copies)
+
+
+@contextmanager
+def attributes_set(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
 
 
 def is_writable(tensor: Tensor) -> bool:

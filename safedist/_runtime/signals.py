@@ -23,8 +23,6 @@ class Requests:
     interrupt: bool = False
     doubt: bool = False
     """Whether the ranks' weights should be compared."""
-    lost_rows: bool = False
-    """Whether a batch has fewer rows than it was given samples."""
     deadline: float = math.inf
     doubts: set[str] = field(default_factory=set)
     """What has happened on this rank that may have set the ranks' weights apart."""

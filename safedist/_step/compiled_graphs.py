@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from safedist._compat import Likelihood, example_of, inductor
 from safedist._parallel.forward_pass import current_pass
+from safedist._wording import brief
 
 # What leaves a single number as it is.
 _IDENTITIES = {"mean", "sum", "view", "reshape", "clone", "contiguous", "squeeze", "unsqueeze"}
@@ -33,7 +34,7 @@ class Backend:
             graph = inductor(module, inputs, {"fallback_random": True, "triton.cudagraphs": self.replays})
         except Exception as error:
             # The other ranks may be waiting in this graph's collectives, so it must run in some way.
-            self.failures.append(first_line_of(error))
+            self.failures.append(brief(error))
             graph = module.forward
 
         def run(*arguments: Any) -> list[Any]:
@@ -48,10 +49,6 @@ class Backend:
             return outputs[:size]
 
         return run
-
-
-def first_line_of(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def _kept(output: Any) -> Any:

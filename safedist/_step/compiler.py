@@ -24,12 +24,12 @@ from safedist._runtime.communication import gather_objects
 from safedist._runtime.failures import PeerLostError
 from safedist._runtime.notices import warn
 from safedist._runtime.randomness import shared_stream
-from safedist._runtime.saved_state import TensorCopies
-from safedist._step.compiled_graphs import Backend, first_line_of
+from safedist._runtime.saved_state import TensorCopies, attributes_set
+from safedist._step.compiled_graphs import Backend
 from safedist._step.micro_batches import is_cut
 from safedist._step.roll_call import Flags
 from safedist._step.window import Window
-from safedist._wording import counted, listing
+from safedist._wording import brief, counted, listing
 
 _MOST_COMPILATIONS, _MOST_IN_VAIN = 8, 2
 # A miss adds one to a score that fades. Three in a row reach the limit, and an epoch's short last batch never does.
@@ -166,7 +166,7 @@ class Compiler:
         except Exception as error:
             if isinstance(error, PeerLostError):
                 raise
-            failures.append(first_line_of(error))
+            failures.append(brief(error))
         failures += ["torch.compile found nothing that it could trace"] * (not loss.known_runs)
         with _compiling():
             if problems := [own[0] for own in gather_objects("compiling", failures) if own]:
@@ -191,21 +191,14 @@ def _can_replay(window: Window) -> bool:
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    now.is_compiling = True
-    try:
-        with phase("compiling"), compiling_afresh():
-            yield
-    finally:
-        now.is_compiling = False
+    with attributes_set(now, is_compiling=True), phase("compiling"), compiling_afresh():
+        yield
 
 
 def _observe(loss: CompiledLoss, window: Window, stance: str, rehearse: Rehearse) -> _Observed | None:
-    outer, loss.stance = loss.stance, stance
-    try:
+    with attributes_set(loss, stance=stance):
         loss.begin(window)
         return None if rehearse(window, loss) is None else vars(loss).pop("observed")
-    finally:
-        loss.stance = outer
 
 
 def _is_finite(observed: _Observed) -> bool:

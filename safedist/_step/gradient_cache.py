@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 
 from safedist._compat import enclosing_node
+from safedist._parallel.backward_pass import add_nodes_behind
 from safedist._parallel.exchanges import gather_rows
 from safedist._parallel.forward_pass import is_replaying
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects, sum_in_place
 from safedist._runtime.failures import PeerLostError, is_out_of_memory
+from safedist._runtime.fingerprints import is_near
 from safedist._step.terms import TermKey, Terms
 from safedist.errors import SafedistError
 
@@ -30,7 +32,7 @@ TrialPass = Callable[[int, "EmptyCache"], AbstractContextManager[Terms]]
 
 
 @dataclass
-class _Call:
+class _CachedCollective:
     """One collective of the loss."""
 
     is_gather: bool
@@ -77,7 +79,9 @@ class EmptyCache:
 class _FilledCache(EmptyCache):
     """Answers the collectives of one micro-batch in one pass."""
 
-    def __init__(self, calls: list[_Call], index: int | None, place: tuple[int, int] | None, is_real: bool) -> None:
+    def __init__(
+        self, calls: list[_CachedCollective], index: int | None, place: tuple[int, int] | None, is_real: bool
+    ) -> None:
         """A placeholder has no `index`. It only gets the results, for what the loss does with them to buffers."""
         super().__init__(place)
         self._calls, self._index, self._is_real = calls, index, is_real
@@ -105,17 +109,14 @@ class _FilledCache(EmptyCache):
     def for_placeholder(self) -> EmptyCache:
         return _FilledCache(self._calls, None, self.place, self._is_real)
 
-    def _is_expected(self, call: _Call, x: Tensor, gather: bool) -> bool:
+    def _is_expected(self, call: _CachedCollective, x: Tensor, gather: bool) -> bool:
         if self._index is None:
             return call.is_gather == gather and call.result.shape[gather:] == x.shape[gather:]
         expected = call.inputs[self._index]
         if (call.is_gather, expected.shape, expected.dtype) != (gather, x.shape, x.dtype):
             return False
-        if not x.is_floating_point() or not x.numel():
-            return torch.equal(x, expected)
         # Some kernels add in another order each time.
-        noise = 4 * torch.finfo(x.dtype).eps * expected.abs().nan_to_num(0, 0, 0).max()
-        return not ((x.detach() - expected).abs() > noise).any()
+        return is_near(x, expected, 4 * torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
 
     def carried(self, key: TermKey) -> Tensor | None:
         """A value whose gradient is that of the term, over all micro-batches, through this micro-batch's inputs."""
@@ -142,7 +143,7 @@ def fill_caches(
     sizes = [size for size in sizes if size]
     counts = gather_objects("the numbers of micro-batches", len(sizes))
     places = [(sum(counts[: world.rank()]) + index, sum(counts)) for index in range(len(sizes))]
-    calls, rounds = _Calls(device), 0
+    calls, rounds = _CachedCollectives(device), 0
     if not calls.join([_first_guess(trial, index) for index in range(len(sizes))], 0):
         return None
     while True:
@@ -221,20 +222,13 @@ def _wide(tensor: Tensor) -> torch.dtype:
 
 
 def _reaches(x: Tensor, leaves: list[Tensor]) -> bool:
-    nodes: list[Any] = [x.grad_fn] * (x.grad_fn is not None)
-    seen, ids = set(nodes), set(map(id, leaves))
-    for node in nodes:
-        if id(getattr(node, "variable", None)) in ids:
-            return True
-        earlier = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
-        seen |= earlier
-        nodes += earlier
-    return False
+    add_nodes_behind(x.grad_fn, nodes := {None})
+    return not {id(getattr(node, "variable", None)) for node in nodes}.isdisjoint(map(id, leaves))
 
 
-class _Calls:
+class _CachedCollectives:
     def __init__(self, device: torch.device) -> None:
-        self.known: list[_Call] = []
+        self.known: list[_CachedCollective] = []
         self.keys: list[TermKey] = []
         self._device, self._right = device, 0
         """How many results are known to be right."""
@@ -271,13 +265,15 @@ class _Calls:
             raise _out_of_step()
         return len(self.known) > first
 
-    def _call(self, inputs: list[Tensor], gather: bool, shape: tuple[int, ...], dtype: torch.dtype) -> _Call:
+    def _call(
+        self, inputs: list[Tensor], gather: bool, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> _CachedCollective:
         zeros = torch.zeros((0, *shape) if gather else shape, dtype=dtype, device=self._device)
         if not gather:
             total = sum(inputs, zeros.long() if dtype == torch.bool else zeros)
-            return _Call(gather, sum_in_place(total.contiguous(), "graph"), inputs, [0] * len(inputs))
+            return _CachedCollective(gather, sum_in_place(total.contiguous(), "graph"), inputs, [0] * len(inputs))
         result, start = gather_rows(torch.cat([zeros, *inputs]))
-        return _Call(gather, result, inputs, list(accumulate(map(len, inputs), initial=start)))
+        return _CachedCollective(gather, result, inputs, list(accumulate(map(len, inputs), initial=start)))
 
     def share_gradients(self, found: dict[tuple[int, TermKey], Tensor]) -> None:
         slots = sorted({slot for own in gather_objects("the gradients of the results", list(found)) for slot in own})

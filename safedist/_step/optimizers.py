@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from safedist._compat import step_hooks, storage_number
 from safedist._parallel.strategy import Strategy, held_by
 from safedist._runtime.communication import require_agreement
+from safedist._runtime.fingerprints import is_near
 from safedist._wording import counted, listing, suggestion
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
@@ -34,8 +35,7 @@ class Optimizers:
         elif not named or not all(isinstance(value, Optimizer) for value in named.values()):
             raise SafedistError("optimizer must be a torch.optim.Optimizer, or a mapping from names to optimizers.")
         self.by_name: Mapping[str, Optimizer] = MappingProxyType(named)
-        self._config, self._precision, self._shard = config, config.precision, config.shard
-        self._strategy = strategy
+        self._config, self._strategy = config, strategy
         self.schedulers = _match_schedulers(scheduler, named)
         self._updated_this_epoch: set[str] = set()
         self._advances, self._epochs = dict.fromkeys(self.schedulers, 0), 0
@@ -86,10 +86,10 @@ class Optimizers:
             raise SafedistError(f"the step of {kinds} requires a closure. Leave closure=False out.")
         if self._strategy.divides_state:
             raise SafedistError(
-                f"shard={self._shard!r} cannot work with {kinds}: a step that takes a closure couples all the "
+                f"shard={self._config.shard!r} cannot work with {kinds}: a step that takes a closure couples all the "
                 "parameters.\nSet shard='none'."
             )
-        if self._precision == "fp16":
+        if self._config.precision == "fp16":
             raise SafedistError(
                 f"{kinds} takes a closure, and so cannot skip a step whose gradients overflow under precision='fp16'.\n"
                 "Use 'bf16' or 'fp32'."
@@ -180,10 +180,8 @@ class Optimizers:
                 # The way there and back rounds, and a run must not depend on when it was saved.
                 for parameter, state in _with_state(optimizer):
                     exact = state.pop(TRAINING_WEIGHTS, None)
-                    if exact is not None and exact.numel() and parameter.shape == exact.shape:
-                        noise = 64 * torch.finfo(exact.dtype).eps * exact.abs().max()
-                        if ((parameter - exact).abs() <= noise).all():
-                            parameter.detach().copy_(exact)
+                    if exact is not None and is_near(parameter, exact, 64 * torch.finfo(exact.dtype).eps):
+                        parameter.detach().copy_(exact)
 
     def eval(self) -> None:
         if not self._is_training:

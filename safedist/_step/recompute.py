@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from safedist._compat import buffer_table, forwards_replaced, is_sharded, local, parameter_table, version_of
 from safedist._data.walking import map_tensors, tensors_in
 from safedist._parallel.forward_pass import current_pass
+from safedist._runtime.fingerprints import is_near
 from safedist._runtime.randomness import capture_streams, restore_streams
 from safedist._runtime.reach import holds_state, reachable
 from safedist._runtime.saved_state import SavedState, TensorCopies, is_writable
@@ -23,7 +24,7 @@ _steps_taken: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 def recomputing(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    """Returns the context of one step."""
+    """Returns the context of one step. Without modules it costs next to nothing."""
     return _recomputing(modules) if modules else nullcontext()
 
 
@@ -39,7 +40,7 @@ def _recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
 @contextmanager
 def recomputer(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
     """Yields `recomputed(module, forward, *args, **kwargs)` for these modules. Backward belongs inside."""
-    calls: WeakSet[_Call] = WeakSet()
+    calls: WeakSet[_RecomputedCall] = WeakSet()
     for module in modules:
         _steps_taken[module] = _steps_taken.get(module, 0) + 1
     try:
@@ -52,19 +53,19 @@ def recomputer(modules: Sequence[nn.Module]) -> Iterator[Callable[..., Any]]:
 
 @torch.compiler.disable
 def _checkpointed(
-    calls: WeakSet["_Call"], module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    calls: WeakSet["_RecomputedCall"], module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The comparison waits for the device, so it is made in steps 1, 2, 4, 8 and so on.
     compares = current_pass().mode == "real" and _steps_taken[module].bit_count() == 1
-    calls.add(call := _Call(module, forward, (args, kwargs), compares))
+    calls.add(call := _RecomputedCall(module, forward, (args, kwargs), compares))
     with set_checkpoint_early_stop(not compares):
         # The tensor tells torch whose autocast to restore.
         return checkpoint(call, torch.empty(0, device=call.device), use_reentrant=False, preserve_rng_state=False)
 
 
-class _Call:
+class _RecomputedCall:
     """One call of a module. A replay finds the state that the first pass found, and its changes are dropped."""
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Any, compares: bool) -> None:
@@ -98,7 +99,7 @@ class _Call:
             args, kwargs = map_tensors(_copy_of, self._arguments) if self._writes_to_inputs else self._arguments
             output = self._forward(*args, **kwargs)
             outputs = _samples_of(output) if self._compares else []
-        if not _are_close(outputs, self._outputs):
+        if not all(map(_is_repeat, outputs, self._outputs)):
             raise SafedistError(
                 f"recompute ran a {self._name} again in backward, and got another result. Its forward depends on state "
                 "that has changed since and cannot be restored, such as a global variable or a weight that it writes "
@@ -160,12 +161,6 @@ def _samples_of(output: Any) -> list[Tensor]:
     return [own[:: len(own) // _VALUES_COMPARED | 1].clone() for own in flat]
 
 
-def _are_close(ones: list[Tensor], others: list[Tensor]) -> bool:
-    for one, other in zip(ones, others, strict=False):
-        if one.shape != other.shape:
-            return False
-        # Some kernels add in another order each time, and a model may round to float32 inside.
-        noise = max(torch.finfo(one.dtype).eps, 1e-9) ** 0.5 * other.abs().nan_to_num(0, 0, 0).max()
-        if ((one - other).abs() > noise).any():
-            return False
-    return True
+def _is_repeat(output: Tensor, first: Tensor) -> bool:
+    # Some kernels add in another order each time, and a model may round to float32 inside.
+    return is_near(output, first, max(torch.finfo(output.dtype).eps, 1e-9) ** 0.5)

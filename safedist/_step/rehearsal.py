@@ -5,7 +5,7 @@ cannot afford to watch, so its snapshot holds what the rehearsals have seen the 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from safedist._parallel.strategy import put_gradients, take_gradients
 from safedist._runtime.fingerprints import fingerprint
 from safedist._runtime.randomness import set_state, state_of, streams_preserved
 from safedist._runtime.reach import holds_state, outer_state, reachable
-from safedist._runtime.saved_state import SavedState, memory_of
+from safedist._runtime.saved_state import SavedState, attributes_set, memory_of
 from safedist._step.iterators import iterators_rewound
 from safedist._step.program import OwnState, Program
 from safedist._step.snapshot import LONGEST_CONTAINER, SideEffects, contents_of, loaders_of
@@ -97,14 +97,9 @@ class Traces:
             changes_batch = len(other_writes) + len(other_changes) < len(written) + len(changed)
             self.side_effects = SideEffects(other_changes, other_writes, stateful, changes_batch)
 
-    @contextmanager
-    def under(self, mode: OperatorMode) -> Iterator[None]:
+    def under(self, mode: OperatorMode) -> AbstractContextManager[None]:
         """Acts as `with mode`, but each operator then comes to Python once, and not twice."""
-        self.writes.inner = mode
-        try:
-            yield
-        finally:
-            self.writes.inner = None
+        return attributes_set(self.writes, inner=mode)
 
     def has_drawn_unseen(self) -> bool:
         """Says whether the loss has drawn from a generator of the program's own that is not torch's."""

@@ -1,6 +1,8 @@
 """What the hosts tell each other in an update. Each message is sent early, and read once the device has its work."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +42,6 @@ class RollCall(NamedTuple):
     """Those that some rank had."""
     shapes: list[tuple[int, ...]]
     """Each rank's `Window.shapes`."""
-    new_terms: tuple[str, ...] = ()
     lacks_gradient_cache: bool = False
 
 
@@ -66,7 +67,7 @@ def call_roll(
 ) -> Rows:
     batches = sum(part.digest + part.total for part in window.parts) % 2**32
     digests = batches, window.program.optimizers.digest_of_rates(window.optimizer), checksum
-    wishes = requests.wants_stop, requests.interrupt, bool(requests.doubts), requests.lost_rows
+    wishes = requests.wants_stop, requests.interrupt, bool(requests.doubts)
     shapes = [digest % 2**_BITS for digest in window.shapes]
     return Rows([*digests, *shapes, *wishes, *flags, *map(set(terms).__contains__, window.plan.terms)], post)
 
@@ -79,12 +80,12 @@ def read_roll(window: Window, message: Rows) -> RollCall:
         _refuse_other_batches(window, batches)
     if len(set(rates)) > 1:
         window.program.optimizers.require_equal_settings()
-    stop, interrupt, doubt, lost_rows, *rest = map(any, columns)
+    stop, interrupt, doubt, *rest = map(any, columns)
     flags, present = Flags(*rest[: len(Flags._fields)]), rest[len(Flags._fields) :]
     if len(set(checksums)) > 1 and not flags.is_off_route:
         raise_out_of_step("the end of a forward pass that took other batch-norm layers")
     terms = [key for key, is_present in zip(window.plan.terms, present, strict=True) if is_present]
-    return RollCall(Requests(stop, interrupt, doubt, lost_rows), flags, terms, shapes)
+    return RollCall(Requests(stop, interrupt, doubt), flags, terms, shapes)
 
 
 def _refuse_other_batches(window: Window, digests: Sequence[int]) -> None:
@@ -108,23 +109,16 @@ class Attendance:
 
     def unused(self) -> list[bool]:
         """For each parameter, whether it was idle on every rank."""
-        return self._for_each(all) if any(self._idle) else self._idle
-
-    def partly_idle(self) -> tuple[int, ...]:
-        """The parameters that some ranks used, and others did not."""
-        if all(len(set(words)) == 1 for words in self._message.columns()[2:]):
-            return ()
-        return tuple(index for index, is_split in enumerate(self._for_each(lambda own: len(set(own)) > 1)) if is_split)
+        if not any(self._idle):
+            return self._idle
+        words = [reduce(and_, column) for column in self._message.columns()[2:]]
+        return [bool(words[n // _BITS] >> n % _BITS & 1) for n in range(len(self._idle))]
 
     def has_late_gradient(self) -> bool:
         return any(self._message.columns()[0])
 
     def is_irregular(self) -> bool:
         return any(self._message.columns()[1])
-
-    def _for_each(self, rule: Callable[[Iterable[int]], bool]) -> list[bool]:
-        columns = [set(words) for words in self._message.columns()[2:]]
-        return [rule([word >> n % _BITS & 1 for word in columns[n // _BITS]]) for n in range(len(self._idle))]
 
 
 def _as_word(flags: list[bool]) -> int:

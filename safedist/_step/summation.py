@@ -103,8 +103,7 @@ class Summation:
             return roll
         news = gather_objects("new terms", (self.weighting.terms, self._lacks_gradient_cache()))
         terms = set().union(*(own for own, _ in news))
-        new_terms = tuple(sorted({key.name for key in terms.difference(self.window.plan.terms)}))
-        return roll._replace(terms=sorted(terms), new_terms=new_terms, lacks_gradient_cache=any(own for _, own in news))
+        return roll._replace(terms=sorted(terms), lacks_gradient_cache=any(own for _, own in news))
 
     def _after_leaving_route(self, error: OffRouteError) -> RollCall:
         """Where the loss has failed on every rank, they are still in step."""

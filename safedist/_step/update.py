@@ -30,7 +30,6 @@ from safedist.errors import SafedistError
 
 class Update(NamedTuple):
     roll: RollCall
-    partly_idle: tuple[int, ...]
     results: Results | None
     """None where the device has decided by itself, and the host has yet to hear of it."""
 
@@ -140,7 +139,7 @@ class Updater:
         # A hook may mend a NaN, but not an overflow.
         if results.values and not (has_overflowed and window.precision == "fp16"):
             results = summation.gradients.finish(results, unused)
-        update = Update(attempt.roll, summation.attendance.partly_idle(), results)
+        update = Update(attempt.roll, results)
         if not update.applied:
             summation.gradients.drop()
         if update.is_non_finite:
@@ -205,7 +204,7 @@ class Updater:
             attempt.undo()
             return None
         self._outcomes.expect(summation, rewind=optimizers.advance_for_now(window.optimizer))
-        return Update(attempt.roll, summation.attendance.partly_idle(), None)
+        return Update(attempt.roll, None)
 
     def _holds_after_backward(self, attempt: _Attempt) -> bool:
         window, attendance = attempt.summation.window, attempt.summation.attendance

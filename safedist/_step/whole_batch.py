@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from safedist._compat import forwards_replaced
 from safedist._data.cutting import micro_batch_rows
-from safedist._data.parts import Part, Place
+from safedist._data.parts import Part, part_sizes
 from safedist._data.walking import is_collection, map_tensors
 from safedist._parallel.forward_pass import current_pass, is_replaying
 from safedist._runtime import world
 from safedist._runtime.communication import gather_numbers, tag_of
 from safedist._runtime.randomness import shared_stream, stream_marks
+from safedist._runtime.saved_state import attributes_set
 from safedist._step.recompute import recomputer
 from safedist._step.rehearsal import uncompiled
 from safedist._step.whole_plan import Rule, Rules
@@ -126,7 +127,7 @@ class Sharing:
         if is_replaying() and (name, call.rows) not in self._shared_calls:
             return forward(*args, **kwargs)
         self._shared_calls.add((name, call.rows))
-        sizes = [len(Place(rank, world.size(), False).span(call.rows)) for rank in range(world.size())]
+        sizes = list(part_sizes(call.rows, world.size()))
         # With sharded weights, every rank must gather the same blocks.
         micro_batches = min(scope.micro_batches, sizes[-1 if scope.window.strategy.divides_gradients else world.rank()])
         own = call.mapped(partial(own_rows, axis=rule.axis, sizes=sizes), own_use)
@@ -154,9 +155,8 @@ class Sharing:
     @contextmanager
     def _as_own_rank(self, window: Window, name: str) -> Iterator[Callable[[], bool]]:
         """In here collectives span the ranks, and each has its own random stream. Yields a test of its having moved."""
-        own, device = current_pass(), window.device
-        own.is_whole = False
-        try:
+        device = window.device
+        with attributes_set(current_pass(), is_whole=False):
             if self.has_frozen_rng:
                 yield lambda: False
                 return
@@ -164,8 +164,6 @@ class Sharing:
             with shared_stream(device, stream_marks()["torch"], window.step, name, world.rank()):
                 before = stream_marks(device)
                 yield lambda: stream_marks(device) != before
-        finally:
-            own.is_whole = True
 
 
 def _in_micro_batches(run: Callable[..., Any], call: Call, rule: Rule, number: int) -> Any:

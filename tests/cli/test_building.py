@@ -7,9 +7,10 @@ import torch
 import yaml
 
 from safedist import SafedistError
-from safedist._cli.recipe.building import Builder, build_trainer
+from safedist._cli.recipe.building import Builder
 from safedist._cli.recipe.loading import load_recipe, load_run, shipped_recipes
 from tests.cli.harness import plain_model
+from tests.commands import build_trainer
 
 pytestmark = pytest.mark.usefixtures("project")
 SGD = "_target_: torch.optim.SGD"

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from safedist._cli.recipe.building import build_trainer
 from safedist._cli.recipe.loading import load_recipe
 from tests.cli.harness import safedist
+from tests.commands import build_trainer
 from tests.run_folder import log_of
 
 pytestmark = pytest.mark.usefixtures("project")

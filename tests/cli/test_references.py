@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 
 from safedist import SafedistError
 from safedist._cli.recipe import references
-from safedist._cli.recipe.building import build_trainer
 from safedist._cli.recipe.loading import load_recipe
 from safedist._cli.recipe.references import References
+from tests.commands import build_trainer
 
 pytestmark = pytest.mark.usefixtures("project")
 

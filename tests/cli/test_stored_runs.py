@@ -12,9 +12,10 @@ from omegaconf import OmegaConf
 
 from safedist import SafedistError, load
 from safedist._cli.recipe import jobs, loading
-from safedist._cli.recipe.building import Builder, build_trainer
+from safedist._cli.recipe.building import Builder
 from safedist._cli.recipe.loading import load_recipe, load_run
 from tests.cli.harness import assert_trained_as_a_plain_loop, plain_model, safedist
+from tests.commands import build_trainer
 
 pytestmark = pytest.mark.usefixtures("project")
 TOKEN = "hf_planted0123456789"
@@ -262,7 +263,7 @@ def test_rank_takes_its_device_before_it_builds_the_data(monkeypatch):
     monkeypatch.setattr(Builder, "__init__", lambda *given: events.append("build") or build(*given))
     for job in (
         lambda: jobs.evaluate(load_run(Path("run"), []), Path("run"), None, False),
-        lambda: jobs.check(load_recipe("toy.yaml"), False, Path("result.json")),
+        lambda: jobs.inspect(load_recipe("toy.yaml"), "check", False, Path("result.json")),
     ):
         events.clear()
         job()

@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from safedist import TrainerConfig
-from safedist._cli.recipe.building import build_trainer
 from safedist._cli.recipe.loading import load_recipe
 from safedist.errors import SafedistWarning
+from tests.commands import build_trainer
 from tests.training.cases import collected_warnings
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import queue
 import weakref
 from dataclasses import dataclass
 
@@ -162,15 +163,16 @@ def test_combine_gets_the_whole_parts_gradients(pools):
 
 
 def sizes_of_calls(kind, **settings):
-    sizes = []
+    # Trial passes would undo what they add to a list.
+    sizes = queue.Queue()
 
     class Counting(CaseTrainer):
         def compute_loss(self, batch):
-            sizes.append((self.step, len(batch[0])))
+            sizes.put((self.step, len(batch[0])))
             return super().compute_loss(batch)
 
     kind(steps=2, **settings).trainer(Counting).fit()
-    return [size for step, size in sizes if step == 1]
+    return [size for step, size in sizes.queue if step == 1]
 
 
 def test_only_a_loss_with_collectives_pays_for_more_passes(pools):

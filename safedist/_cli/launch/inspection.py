@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from safedist._checks import verify
-from safedist._checks.verify import Done, Program
+from safedist._checks.verify import Done, Fit
 from safedist._cli.launch.worker import run_script
 from safedist._runtime import world
 from safedist._runtime.failures import describe
@@ -17,29 +17,28 @@ from safedist.errors import SafedistError
 from safedist.trainer import SafeTrainer
 
 
-def check(program: Program, as_json: bool, result_file: Path) -> None:
+def check(program: Fit, as_json: bool, result_file: Path) -> None:
     def check_and_end(trainer: Any) -> None:
         report = trainer.check()
         _leave_result(result_file, not report.findings, json.dumps(report.as_dict()) if as_json else str(report))
         raise Done
 
-    with suppress(Done), stdout_reserved():
+    with suppress(Done):
         program(check_and_end)
 
 
-def record(program: Program, folder: Path, steps: int) -> None:
-    with stdout_reserved():
-        verify.record(program, folder, steps)
+def compare(program: Fit, folder: Path, steps: int, result_file: Path) -> None:
+    _leave_result(result_file, *verify.compare(program, folder, steps))
 
 
-def compare(program: Program, folder: Path, steps: int, result_file: Path) -> None:
+def on_fit(function: str, program: Fit, *arguments: Any) -> None:
+    functions: dict[str, Callable[..., None]] = {"check": check, "record": verify.record, "compare": compare}
     with stdout_reserved():
-        _leave_result(result_file, *verify.compare(program, folder, steps))
+        functions[function](program, *arguments)
 
 
 def on_script(function: str, command: list[str], *arguments: Any) -> None:
-    """Calls one of the functions above."""
-    globals()[function](lambda take: _run_to_its_fit(command, take), *arguments)
+    on_fit(function, lambda take: _run_to_its_fit(command, take), *arguments)
 
 
 def _run_to_its_fit(command: list[str], take: Callable[[Any], None]) -> None:

@@ -35,7 +35,7 @@ class Exit(NamedTuple):
     report: str = ""
 
 
-class Attempt:
+class WorkerGroup:
     """One start of the ranks. torchrun makes another at each restart."""
 
     def __init__(self, report_folder: Path, processes: int) -> None:
@@ -166,7 +166,7 @@ class Supervisor:
             signal.signal(number, lambda received, _: self._signals.append(received))
         self._agent.start()
         last = Exit(0)
-        while ended := self._follow(Attempt(self._report_folder, self._processes), is_restart=last.status != 0):
+        while ended := self._follow(WorkerGroup(self._report_folder, self._processes), is_restart=last.status != 0):
             last = ended
             if last.report:
                 say(last.report)
@@ -186,32 +186,32 @@ class Supervisor:
             return last.status if last.status == INTERRUPTED_STATUS else failure.status
         return last.status
 
-    def _follow(self, attempt: Attempt, is_restart: bool) -> Exit | None:
+    def _follow(self, group: WorkerGroup, is_restart: bool) -> Exit | None:
         """Follows the next start of the ranks to its end. Gives None if there is none."""
-        while not attempt.find_ranks(self._known):
+        while not group.find_ranks(self._known):
             if self._signals or not self._agent.is_alive():
                 return None
             time.sleep(_TICK / 4)
         if is_restart:
             say("The ranks are starting again.")
         passed_on = 0
-        while attempt.running():
+        while group.running():
             time.sleep(_TICK)
-            attempt.find_ranks(self._known)
-            attempt.end_if_failed()
+            group.find_ranks(self._known)
+            group.end_if_failed()
             for number in self._signals[passed_on:]:
                 passed_on += 1
-                self._pass_on(number, attempt, is_first=passed_on == 1)
-        return attempt.first_failure(interrupted=bool(self._signals))
+                self._pass_on(number, group, is_first=passed_on == 1)
+        return group.first_failure(interrupted=bool(self._signals))
 
-    def _pass_on(self, number: int, attempt: Attempt, is_first: bool) -> None:
+    def _pass_on(self, number: int, group: WorkerGroup, is_first: bool) -> None:
         if number == signal.SIGINT and not is_first:
-            attempt.kill()
+            group.kill()
             return
         if is_first:
             say("Stopping after this step." + " Press Ctrl-C again to stop at once." * (number == signal.SIGINT))
         # A rank takes a second SIGINT as an order to die, and Slurm may have sent it the first.
-        attempt.send(signal.SIGUSR1 if number == signal.SIGUSR1 else signal.SIGTERM)
+        group.send(signal.SIGUSR1 if number == signal.SIGUSR1 else signal.SIGTERM)
 
     def _exit_of_agent(self, error: Exception) -> Exit:
         """For a failure that no rank was seen to have."""

@@ -31,10 +31,6 @@ _NOT_FROM_DATA = "cannot use ${dataset:...} or ${steps:...}: they come from the 
 Parameters = dict[str, nn.Parameter]
 
 
-def build_trainer(recipe: Recipe) -> Any:
-    return Builder(recipe).trainer()
-
-
 def early_config(recipe: Recipe, *names: str) -> TrainerConfig:
     """Those settings of `run` that are needed before the data is built, with defaults for the rest."""
 

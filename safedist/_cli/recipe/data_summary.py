@@ -13,8 +13,8 @@ from safedist._cli.recipe.references import References
 from safedist._cli.recipe.storing import StoredRun
 from safedist._reporting.run_files import DATA_COMMENT, DATA_RECORD
 from safedist._runtime import notices
-from safedist._runtime.drafts import write_whole
-from safedist._wording import listing
+from safedist._runtime.drafts import write_whole, writing_to
+from safedist._wording import listing, table
 from safedist.errors import SafedistError
 
 _RECORDED = ("layout", "split", "train", "val", "order")
@@ -37,8 +37,7 @@ def long_form(summary: dict[str, Any]) -> str:
     rows += [("left out", line) for line in _left_out(summary, named=10)] or [("left out", "nothing")] * (
         "left_out" in summary
     )
-    width = max(len(key) for key, _ in rows)
-    return "\n".join(f"{key:{width}}  {text}" for key, text in rows)
+    return "\n".join(table(rows))
 
 
 def _short_form(summary: dict[str, Any]) -> str:
@@ -71,11 +70,9 @@ def _as_text(value: Any) -> str:
 def draw_samples(data: Any, out: Path) -> list[Path]:
     if not hasattr(data, "draw_samples"):
         raise SafedistError(f"--out: {type(data).__name__} cannot draw its samples. Give it `draw_samples(out)`.")
-    try:
+    with writing_to(out, "--out"):
         out.mkdir(parents=True, exist_ok=True)
         return list(data.draw_samples(out))
-    except OSError as error:
-        raise SafedistError(f"cannot write to {out}: {error.strerror}. Give another --out.") from None
 
 
 def describe(data: Any) -> str:
@@ -88,11 +85,9 @@ def describe(data: Any) -> str:
 def keep_record(data: Any, run: Path) -> None:
     """Only a new run's: a later launch must be held to what the first one read."""
     if hasattr(data, "data_record") and not any(run.glob("checkpoints/*")) and not any(run.glob("*.safetensors")):
-        try:
+        with writing_to(run, "output_dir"):
             run.mkdir(parents=True, exist_ok=True)
             write_whole(run / DATA_RECORD, json.dumps(data.data_record()))
-        except OSError as error:
-            raise SafedistError(f"cannot write to {run}: {error.strerror}. Set output_dir to another folder.") from None
 
 
 def tell_changes(data: Any, run: StoredRun, *, resuming: bool) -> None:

@@ -145,10 +145,6 @@ def export(recipe: Recipe, run: Path, checkpoint: str | None, ema: bool, out: Pa
     notices.say(export_model(trainer, out))
 
 
-def check(recipe: Recipe, as_json: bool, result_file: Path) -> None:
-    inspection.check(partial(_fit, recipe), as_json, result_file)
-
-
 def describe_data(recipe: Recipe, as_json: bool, out: Path | None) -> None:
     with inspection.stdout_reserved():
         data = Builder(recipe).data
@@ -159,12 +155,8 @@ def describe_data(recipe: Recipe, as_json: bool, out: Path | None) -> None:
         notices.say(f"Drew {len(drawn)} samples with their labels in {out}")
 
 
-def record(recipe: Recipe, folder: Path, steps: int) -> None:
-    inspection.record(partial(_fit, recipe), folder, steps)
-
-
-def compare(recipe: Recipe, folder: Path, steps: int, result_file: Path) -> None:
-    inspection.compare(partial(_fit, recipe), folder, steps, result_file)
+def inspect(recipe: Recipe, function: str, *arguments: Any) -> None:
+    inspection.on_fit(function, partial(_fit, recipe), *arguments)
 
 
 def _fit(recipe: Recipe, take: Callable[[Any], None]) -> None:

@@ -17,6 +17,7 @@ from safedist._cli.recipe.references import References
 from safedist._cli.recipe.storing import names_a_path, with_whole_paths
 from safedist._cli.recipe.tree import TARGET, Key, dotted, is_node, is_reference, walk
 from safedist._cli.recipe.trust import Distrust
+from safedist._run.settings import DECISIVE
 from safedist._runtime.environment import has_other_machines
 from safedist.config import TrainerConfig
 from safedist.errors import SafedistError
@@ -27,15 +28,6 @@ _FREE = {
     "trainer": ("draw_threshold", "cudnn_benchmark", "match_inputs"),
     "optimizer": ("fused", "foreach"),
 }
-_SHAPING_THE_MODEL = (
-    "seed",
-    "accumulation_steps",
-    "max_grad_norm",
-    "scheduler_interval",
-    "monitor",
-    "ema_decay",
-    "batch_norm",
-)
 _FOR_ONE_LAUNCH = ("output_dir", "init_from", "max_time", "trackers", "profile")
 _ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "not set"})()
 
@@ -58,7 +50,7 @@ def resumed(recipe: Recipe, stored: Values, run: Path, choice: str | None) -> Re
     follow_again(following)
     recipe = _over_its_own_values(recipe, following)
     builder = Builder(recipe)
-    changes = list(_Comparison(stored, following, builder).changes())
+    changes = list(_RecipeDiff(stored, following, builder).changes())
     if changes and choice is None:
         lines = [f"  {dotted(key)}: saved {saved!r:.200}, now {new!r:.200}" for key, saved, new in changes]
         raise SafedistError(
@@ -114,7 +106,7 @@ def _copy(key: Key, source: Any, target: dict[Any, Any]) -> None:
         target[name] = deepcopy(value)
 
 
-class _Comparison:
+class _RecipeDiff:
     def __init__(self, stored: Values, following: Values, builder: Builder) -> None:
         self._builder, self._stored, self._following = builder, stored, following
         self._saved = with_whole_paths(References(stored).resolve_where_possible())
@@ -123,7 +115,7 @@ class _Comparison:
     def changes(self) -> Iterator[_Change]:
         for name in ("trainer", "data", "model", "optimizer", "scheduler"):
             yield from self._compare((name,), self._saved.get(name) or None, self._new.get(name) or None)
-        for name in _SHAPING_THE_MODEL:
+        for name in ("seed", *DECISIVE):
             default = getattr(TrainerConfig, name)
             yield from self._compare(
                 ("run", name), *(one["run"].get(name, default) for one in (self._saved, self._new))

@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_MEETINGS = 1.0
 _MOST_BATCHES_BETWEEN_MEETINGS = 64
 
 
-class Pass:
+class Sweep:
     """Gives `see` each batch's number and this rank's part of it. All ranks learn of a signal or a SafedistError."""
 
     def __init__(self, feed: Feed, see: Callable[[int, Part], None], is_interrupted: Callable[[], bool]) -> None:

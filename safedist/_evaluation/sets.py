@@ -8,8 +8,8 @@ from safedist._data.feed import Feed
 from safedist._data.parts import Part, note_size
 from safedist._data.whole import CollateError
 from safedist._evaluation.collecting import RowsError
-from safedist._evaluation.passes import Pass
-from safedist._evaluation.split_probe import DependenceError, SideEffects, SplitProbe, Unchecked
+from safedist._evaluation.split_probe import DependenceError, KeptResults, SplitProbe, Unchecked
+from safedist._evaluation.sweep import Sweep
 from safedist._runtime import world
 from safedist._runtime.communication import gather_objects
 from safedist._runtime.failures import is_out_of_memory
@@ -42,7 +42,7 @@ class Work(Protocol):
         """Every rank calls this, and gets the same result."""
 
 
-class Sharing:
+class EvaluationSet:
     """It belongs to one loader, and remembers what it has found."""
 
     def __init__(self, program: Program, feed: Feed, said: set[str]) -> None:
@@ -57,7 +57,7 @@ class Sharing:
             self._answer(work, reason)
             return self.run(work, micro_batch_size, is_interrupted)
         self._passes += 1
-        side_effects = SideEffects(self._program, work.roots)
+        side_effects = KeptResults(self._program, work.roots)
         probe = SplitProbe(self._program, self.feed, micro_batch_size, lambda *own: self._try(work, *own), work.roots)
         try:
             result = self._run_pass(work, micro_batch_size, is_interrupted, probe)
@@ -117,12 +117,12 @@ class Sharing:
                 raise
 
         work.begin()
-        one_pass = Pass(self.feed, see, is_interrupted)
+        sweep = Sweep(self.feed, see, is_interrupted)
         try:
-            one_pass.run(in_turn=self._is_in_turn or work.is_in_turn)
+            sweep.run(in_turn=self._is_in_turn or work.is_in_turn)
         finally:
-            self._samples = one_pass.samples
-        if one_pass.samples < least_samples:
+            self._samples = sweep.samples
+        if sweep.samples < least_samples:
             raise SafedistError(
                 f"{work.subject} depends on how the batches are split, and {self.feed.name} cannot be read again to "
                 "take them whole.\nGive a list or a DataLoader, and not an iterator."
