@@ -146,9 +146,9 @@ def users_of_storage(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+def gradient_hooks(parameter: Tensor) -> list[dict[int, Any]]:
     """Those of `register_hook` and of `register_post_accumulate_grad_hook`. Autograd reads these very dicts."""
-    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+    return [{} if hooks is None else hooks for hooks in _hooks_of(parameter)]
 
 
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from safedist._checks.dataflow import Dataflow, Path
+from safedist._checks.first_use import keeping_hooks
 from safedist._compat import local, unseen_by_modes
 from safedist._data.parts import Part
 from safedist._parallel.backward_pass import backward, reaches_every_collective
@@ -91,8 +92,8 @@ def dry_run(window: Window) -> tuple[Plan, Observation]:
     }
     parameters = {name: value for name, value in window.program.model.named_parameters() if id(value) in ids}
     with phase("in the dry run"):
-        learn_side_effects(window)
-        observation = _observe(parameters, window)
+        keeping_hooks(window, lambda: learn_side_effects(window))
+        observation = keeping_hooks(window, lambda: _observe(parameters, window))
         zero = {name for name in parameters if observation.best_reach(name) == Reach.ZERO}
         if zero:
             # LoRA, zero-initialised residual blocks and gates all start with zero gradients, and are healthy.

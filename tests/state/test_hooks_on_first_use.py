@@ -1,5 +1,6 @@
 """A model may install hooks on its first call, and note that anywhere: they end up installed once."""
 
+import builtins
 import weakref
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from safedist import all_gather
-from tests.training.cases import Case, assert_same
+from tests.training.cases import Case, assert_same, error_of
 
 IS_INSTALLED = False
 HOOKED = weakref.WeakSet()
@@ -53,6 +54,41 @@ def test_a_hook_of_any_kind_is_installed_once(pools, hook):
 @pytest.mark.parametrize("flag", ["global", "class", "set"])
 def test_the_flag_may_lie_outside_the_model(pools, flag):
     assert_same(pools[2], FirstUse(flag=flag))
+
+
+class OutOfReach(nn.Sequential):
+    """Its flag lies in another module, as a library's would."""
+
+    def __init__(self, hook):
+        super().__init__(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
+        builtins.is_hooked, self.hook, self.seen = False, hook, []
+
+    def forward(self, x):
+        if not builtins.is_hooked:
+            builtins.is_hooked = True
+            if self.hook == "needed":
+                self[2].register_forward_hook(lambda _, args, output: self.seen.append(output))
+            else:
+                INSTALLERS[self.hook](self[2])
+        output = super().forward(x)
+        return self.seen.pop() if self.hook == "needed" else output
+
+
+class OncePerProcess(FirstUse):
+    is_warm = False
+
+    def model(self):
+        model = OutOfReach(self.hook)
+        if self.is_warm:
+            model(torch.zeros(1, 4))
+        return model
+
+
+@pytest.mark.parametrize("settings", [{"hook": hook} for hook in (*INSTALLERS, "needed")] + [{"micro_batch_size": 2}])
+def test_a_hook_that_would_not_come_back_is_refused_and_the_cure_works(pools, settings):
+    message = error_of(pools[2], OncePerProcess(**settings))
+    assert "installs hooks on 2," in message and "Run one batch through the model" in message
+    assert_same(pools[2], OncePerProcess(is_warm=True, **settings))
 
 
 class Gathering(FirstUse):
