@@ -56,6 +56,17 @@ def test_a_run_scores_its_own_held_out_images_and_predicts_without_its_data(comm
     held_out = json.loads((run / "data-record.json").read_text())["images"]["val"]
     assert [f"images/{row['sample']}" for row in rows] == list(held_out)
 
+    for number in range(11, 30):
+        add("segmentation", root, number)
+    trained = json.loads((run / "data-record.json").read_text())["images"]["train"]
+    tuning = ["launch", "segmentation/small", *settings, "run.device=cpu", f"run.init_from={run / 'best'}"]
+    tuning += [f"run.output_dir={tmp_path / 'tuned'}", "scheduler=null"]
+    for end in (1, 2):
+        result = command(command_pools[1], *tuning, f"run.max_steps={end}", "--resume", "auto")
+        assert result.status == 0 and "that trained the weights of run.init_from" in result.stderr, result.stderr
+    validating = json.loads((tmp_path / "tuned/data-record.json").read_text())["images"]["val"]
+    assert validating and not set(validating) & set(trained)
+
     shutil.rmtree(root)
     items = write_photos(tmp_path / "photos", "segmentation")
     succeed(command_pools[1], "predict", run, tmp_path / "photos", "--out", tmp_path / "out")

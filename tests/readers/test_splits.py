@@ -45,6 +45,43 @@ def test_a_run_keeps_its_held_out_images_when_the_set_grows(tmp_path, task):
         assert getattr(grown.val_loader.dataset, "num_queries", 0) == getattr(data.val_loader.dataset, "num_queries", 0)
 
 
+def follow(task, root, record, **settings):
+    data, _ = read(task, root, **settings)
+    data.data_follows({"data": {"root": str(root)}}, record)
+    return data, json.loads(json.dumps(data.data_summary(full=False) | data.data_record()))
+
+
+@pytest.mark.filterwarnings("ignore:.*trained the weights")
+@pytest.mark.parametrize("task", ["detection", "fusion", "depth", "segmentation", "reid"])
+def test_a_run_from_anothers_weights_scores_no_image_that_trained_them(tmp_path, task):
+    first, record, compare = begin(task, tmp_path)
+    assert names(follow(task, tmp_path, record)[0].val_loader) == names(first.val_loader)
+    trained = set(names(first.train_loader))
+    for numbers in (range(21, 60), range(60, 120)):
+        for number in numbers:
+            add(task, tmp_path, number)
+        drawn = names(read(task, tmp_path)[0].val_loader)
+        assert trained & set(drawn)
+        assert names(follow(task, tmp_path, record, overlap="train")[0].val_loader) == drawn
+        data, record = follow(task, tmp_path, record)
+        assert names(data.val_loader) == [name for name in drawn if name not in trained]
+        for resuming in (True, False):
+            again, _ = read(task, tmp_path)
+            assert compare(again, record, resuming) == []
+            assert names(again.val_loader) == names(data.val_loader)
+        trained |= set(names(data.train_loader))
+
+
+def test_a_run_from_anothers_weights_is_refused_where_nothing_is_known_to_be_unseen(tmp_path):
+    _, record, _ = begin("detection", tmp_path)
+    with pytest.raises(SafedistError, match=r"(?s)1 of the 1 validation images have trained.*overlap=train"):
+        follow("detection", tmp_path, record, val_share=0.01, split_seed=1)
+    del record["images"]
+    follow("detection", tmp_path, record)
+    with pytest.raises(SafedistError, match=r"(?s)images that trained would be scored.*init_from"):
+        follow("detection", tmp_path, record, split_seed=1)
+
+
 def test_a_run_that_kept_no_list_is_refused_when_its_split_is_drawn_anew(tmp_path):
     _, record, compare = begin("detection", tmp_path)
     del record["images"]

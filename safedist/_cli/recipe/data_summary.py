@@ -1,7 +1,7 @@
 """What a recipe's data says that it read: for `safedist data`, the start of a launch, and a run that is opened again.
 
-A data object may have `data_summary(full)`, `draw_samples(out)`, `data_record()` and
- `data_changes(recipe, record, resuming)`.
+A data object may have `data_summary(full)`, `draw_samples(out)`, `data_record()`, `data_follows(recipe, record)` and
+`data_changes(recipe, record, resuming)`.
 """
 
 import json
@@ -88,6 +88,12 @@ def keep_record(data: Any, run: Path) -> None:
         with writing_to(run, "output_dir"):
             run.mkdir(parents=True, exist_ok=True)
             write_whole(run / DATA_RECORD, json.dumps(data.data_record()))
+
+
+def follow(data: Any, source: StoredRun) -> None:
+    """Tells the data of a new run what the weights that it starts from have trained on."""
+    if hasattr(data, "data_follows") and source.data_record:
+        data.data_follows(References(source.recipe).resolve_where_possible(), source.data_record)
 
 
 def tell_changes(data: Any, run: StoredRun, *, resuming: bool) -> None:

@@ -19,7 +19,7 @@ from safedist._cli.recipe.loading import STORED, Recipe
 from safedist._cli.recipe.resuming import resumed
 from safedist._cli.recipe.storing import StoredRun, read_stored
 from safedist._reporting.report import write_report
-from safedist._reporting.run_files import SAMPLES, strict
+from safedist._reporting.run_files import SAMPLES, read_data_record, strict
 from safedist._runtime import notices, world
 from safedist._runtime.communication import broadcast_object, gather_objects
 from safedist._runtime.environment import has_other_machines
@@ -72,6 +72,8 @@ def train(recipe: Recipe, resume: str | None) -> None:
         builder = Builder(recipe)
         if stored:
             data_summary.tell_changes(builder.data, stored, resuming=True)
+        elif source := _run_around(early_config(recipe, "init_from").init_from):
+            data_summary.follow(builder.data, source)
         trainer = builder.trainer()
     if trainer.rank == 0 and hasattr(builder.data, "data_summary"):
         trainer._recipe_text += data_summary.describe(builder.data)
@@ -89,19 +91,33 @@ def train(recipe: Recipe, resume: str | None) -> None:
 
 
 def _run_to_resume(recipe: Recipe, resume: str | None) -> StoredRun | None:
-    """From the first rank that can see it. `resume` may name the run, or one of its checkpoints."""
+    """`resume` may name the run, or one of its checkpoints."""
     source = early_config(recipe, "output_dir").output_dir if resume == "auto" else resume
     if source is None:
         return None
     path = Path(source).expanduser()
     holders = [folder for folder in path.resolve().parents[:2] if folder.name == "checkpoints"]
     run = holders[0].parent if holders and not (path / STORED).exists() else path
-    is_here = (run / STORED).is_file() and any(run.glob("checkpoints/*/manifest.json"))
-    everyones = gather_objects("the stored recipe", is_here)
+    return _shared(run if (run / STORED).is_file() and any(run.glob("checkpoints/*/manifest.json")) else None)
+
+
+def _run_around(weights: str | Path | None) -> StoredRun | None:
+    """The run that has written these weights, which may be its folder, a checkpoint or a file in either."""
+    if weights is None:
+        return None
+    path = Path(weights).resolve()
+    holders = [folder.parent for folder in path.parents[:2] if folder.name == "checkpoints"]
+    run = holders[0] if holders else path if path.is_dir() else path.parent
+    return _shared(run if (run / STORED).is_file() and read_data_record(run) else None)
+
+
+def _shared(run: Path | None) -> StoredRun | None:
+    """From the first rank that can see it."""
+    everyones = gather_objects("the stored recipe", run is not None)
     if not any(everyones):
         return None
     reader = everyones.index(True)
-    return broadcast_object("the stored recipe", read_stored(run) if world.rank() == reader else None, reader)
+    return broadcast_object("the stored recipe", read_stored(run) if run and world.rank() == reader else None, reader)
 
 
 def _predict_samples(trainer: Any, samples: Any) -> None:

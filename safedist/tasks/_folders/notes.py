@@ -17,12 +17,13 @@ _LONGEST = 200
 
 @dataclass
 class Notes:
-    """`held_out` says that the set has no split of its own."""
+    """`held_out` says that the set has no split of its own, and `may_overlap` that images which train may be scored."""
 
     root: Path
     layout: str = ""
     split: str = ""
     held_out: bool = False
+    may_overlap: bool = False
     left_out: dict[str, list[object]] = field(default_factory=dict)
 
     def leave_out(self, what: str, places: Iterable[object], *, warn: bool = False) -> None:

@@ -356,6 +356,7 @@ def training_only(
     inventory: Inventory, train: list[T], val: list[T], image_of: Callable[[T], Path], overlap: Overlap, is_named: bool
 ) -> list[T]:
     """The training samples whose pictures do not validate. `is_named` says that a setting chose those that do."""
+    inventory.notes.may_overlap = overlap == "train"
     shared = _in_both(list(map(image_of, train)), list(map(image_of, val)), not inventory.notes.held_out)
     if not shared:
         return train

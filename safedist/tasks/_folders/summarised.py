@@ -19,6 +19,8 @@ Parts = dict[str, list[Any]]
 
 class Summarised(ABC):
     _notes: Notes
+    _seen: Sequence[Sequence[Any]] = ()
+    """The file name and the size of each image on which the weights trained before this run."""
 
     @abstractmethod
     def data_summary(self, full: bool) -> dict[str, Any]:
@@ -53,12 +55,23 @@ class Summarised(ABC):
     def data_record(self) -> dict[str, Any]:
         """What a run keeps of its data: the name and the size of each image in each part."""
         parts = self._parts().items()
-        return {"images": {part: {self._name(one): size_of(one.image) for one in own} for part, own in parts}}
+        images = {part: {self._name(one): size_of(one.image) for one in own} for part, own in parts}
+        return {"images": images, "seen": list(self._seen)}
+
+    def data_follows(self, recipe: dict[str, Any], record: dict[str, Any]) -> None:
+        """For a run that starts from the weights of another: what trained there is not scored here."""
+        if "images" in record:
+            trained = [(_file_name(name), size) for name, size in record["images"]["train"].items()]
+            self._leave_out_seen(list(dict.fromkeys([*map(tuple, record.get("seen", ())), *trained])))
+        elif record.get("order") and self._is_root_of(recipe) and not self._notes.may_overlap:
+            cure = "give the set a split that the weights of run.init_from have not seen, or set data.overlap=train"
+            _refuse_other_draw(record, self.data_summary(full=False), self._notes, cure)
 
     def data_changes(self, recipe: dict[str, Any], record: dict[str, Any] | None, resuming: bool) -> list[str]:
         """Keeps a run's training images out of its validation, or refuses. Gives what there is to warn of."""
-        summary, record = self.data_summary(full=False), record or {}
-        is_same_folder = Path(str(recipe["data"].get("root"))).expanduser().resolve() == self._notes.root.resolve()
+        record = record or {}
+        self._leave_out_seen(record.get("seen", ()))
+        summary, is_same_folder = self.data_summary(full=False), self._is_root_of(recipe)
         saved = dict(_settings(recipe))
         misfits, renamed = _class_changes(summary, saved)
         differences = []
@@ -72,8 +85,8 @@ class Summarised(ABC):
             if misfits or differences:
                 raise SafedistError(
                     "\n  ".join(["the data is not read as it was when the run began:", *misfits, *differences])
-                    + "\nPut the data and its settings back, or start a new run in another run.output_dir. With "
-                    "run.init_from, keep the old validation images, since these weights have seen the others."
+                    + "\nPut the data and its settings back, or start a new run in another run.output_dir, with "
+                    "run.init_from for these weights."
                 )
             return renamed
         # Boxes are matched with the model's classes by name. The pixels of a mask are scored by their numbers.
@@ -82,10 +95,32 @@ class Summarised(ABC):
         if "images" in record and (told := self._keep_split(record["images"], is_same_folder)):
             differences = told
         elif "images" not in record and is_same_folder and differences:
-            _refuse_other_draw(record, summary, self._notes)
+            _refuse_other_draw(record, summary, self._notes, "give data.root a set that the run has not seen")
         elif not is_same_folder:
             return []
         return misfits + renamed + differences
+
+    def _is_root_of(self, recipe: dict[str, Any]) -> bool:
+        return Path(str(recipe["data"].get("root"))).expanduser().resolve() == self._notes.root.resolve()
+
+    def _leave_out_seen(self, seen: Sequence[Sequence[Any]]) -> None:
+        self._seen, known, scored = seen, set(map(tuple, seen)), dict(self._parts())
+        if not known or self._notes.may_overlap:
+            return
+        # An image that is in both of this run's splits is there by the user's choice.
+        images = {one.image for one in scored.pop("train")}
+        images = {one.image for own in scored.values() for one in own} - images
+        leaked = {image for image in images if (composed(image.name), size_of(image)) in known}
+        if not leaked:
+            return
+        chosen = {part: [one for one in own if one.image not in leaked] for part, own in scored.items()}
+        if not all(chosen.values()):
+            raise SafedistError(
+                f"{len(leaked):,} of the {len(images):,} validation images have trained the weights that run.init_from "
+                "gave, which leaves too few to score.\nValidate on other images, or set data.overlap=train."
+            )
+        self._notes.leave_out("validation images that trained the weights of run.init_from", sorted(leaked), warn=True)
+        self._validate_on(chosen)
 
     def _name(self, sample: Any) -> str:
         return composed(self._notes.relative(sample.image).replace("\\", "/"))
@@ -93,7 +128,7 @@ class Summarised(ABC):
     def _keep_split(self, kept: dict[str, dict[str, int]], is_same_folder: bool) -> list[str]:
         def key(name: str, size: int) -> object:
             # Another set may use the same names, so elsewhere an image is known by its name and its size.
-            return name if is_same_folder else (name.rpartition("/")[2], size)
+            return name if is_same_folder else (_file_name(name), size)
 
         parts = self._parts()
         keyed = {
@@ -126,6 +161,10 @@ class Summarised(ABC):
         return [told]
 
 
+def _file_name(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
 def _refuse_renumbered(names: Sequence[str], known: Sequence[str], change: str) -> None:
     if len(names) > len(known) or _have_moved(names, known[: len(names)]) or set(names) & set(known[len(names) :]):
         raise SafedistError(
@@ -134,7 +173,7 @@ def _refuse_renumbered(names: Sequence[str], known: Sequence[str], change: str) 
         )
 
 
-def _refuse_other_draw(record: dict[str, Any], summary: dict[str, Any], notes: Notes) -> None:
+def _refuse_other_draw(record: dict[str, Any], summary: dict[str, Any], notes: Notes, cure: str) -> None:
     """A run without a list of its images has a digest of each split: first of the training images, then the rest."""
     half = len(summary["order"]) // 2
     is_one_split_kept = record["order"].startswith(summary["order"][:half]) or record["order"].endswith(
@@ -145,7 +184,7 @@ def _refuse_other_draw(record: dict[str, Any], summary: dict[str, Any], notes: N
             f"data.root: {notes.root} has no split of its own, and is not split as it was when the run began "
             f"({record.get('train')} to train and {record.get('val')} to validate; now {summary['train']} and "
             f"{summary['val']}), so images that trained would be scored.\nPut the images, data.val_share and "
-            "data.split_seed back as they were, or give data.root a set that the run has not seen."
+            f"data.split_seed back as they were, or {cure}."
         )
 
 
